@@ -1,0 +1,93 @@
+// Dense and paged attention.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "cascadekv/description.h"
+#include "cascadekv/kv.h"
+#include "cascadekv/tensor.h"
+
+namespace cascadekv {
+
+struct HeadShape {
+  std::int64_t q_heads = 0;  ///< A multiple of kv_heads.
+  std::int64_t kv_heads = 0;
+  std::int64_t head_dim = 0;  ///< 1 to 512.
+  DType dtype = DType::float16;
+};
+
+/// The requests of one step. Query i of a request's n sits at position length - n + i.
+struct Batch {
+  /// An ordinary table, or explicit levels from root to leaves.
+  std::variant<PageTable, std::span<const Level>> table;
+  /// Queries for each request; one each by default.
+  std::optional<std::span<const std::int32_t>> q_lens{};
+};
+
+enum class Share : std::uint8_t { automatic, always, off };
+
+struct PlanOptions {
+  bool causal = false;
+  std::optional<std::int64_t> window{};      ///< A query at p sees no key before p - window + 1.
+  Share share = Share::automatic;            ///< Automatic shares where the cost model says that it pays.
+  std::optional<std::int64_t> num_splits{};  ///< Parts for each node's keys; by default the planner chooses.
+  std::optional<DType> kv_dtype{};           ///< Of K and V; by default that of q.
+};
+
+/// score = scale * q.k, then softcap * tanh(score / softcap), then the mask.
+struct RunOptions {
+  Layout layout = Layout::nhd;
+  std::optional<double> scale{};  ///< Defaults to 1 / sqrt(dim).
+  std::optional<double> softcap{};
+  /// [q_heads] logits that join each row's softmax with a zero value.
+  std::optional<Tensor> sinks{};
+  /// [rows, M] or [rows, q_heads, M] over each request's last M keys: bool (true is visible) or additive.
+  std::optional<Tensor> mask{};
+  LseBase lse_base = LseBase::e;
+};
+
+struct Output {
+  Tensor out;                   ///< The shape of q, in its dtype or float32.
+  std::optional<Tensor> lse{};  ///< float32, the shape of q without `dim`.
+};
+
+/// The schedule of one step and its workspace: plan once, then run for each layer.
+/// Calls on one plan take effect one after another, also from several threads or streams.
+class Plan {
+ public:
+  Plan(const Batch& batch, const HeadShape& heads, Device device, const PlanOptions& options = {},
+       Stream stream = {});
+  Plan(Plan&&) noexcept;
+  Plan& operator=(Plan&&) noexcept;
+  ~Plan();
+
+  /// q is [rows, q_heads, dim], the requests back to back.
+  void run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
+           const RunOptions& options = {}, Stream stream = {});
+  /// Plans another batch into the same buffers. If it throws, the plan is as it was.
+  void update(const Batch& batch, Stream stream = {});
+
+  [[nodiscard]] Description describe() const;
+  [[nodiscard]] Device device() const;
+
+ private:
+  struct Body;
+  std::unique_ptr<Body> body_;
+};
+
+/// Plans and runs in one call.
+void paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Batch& batch,
+                     const Output& output, const PlanOptions& plan_options = {},
+                     const RunOptions& run_options = {}, const Placement& placement = {});
+
+/// Attention of q [rows, q_heads, dim] to dense K and V. Every tensor but `sinks` may have a leading batch
+/// axis.
+void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& output,
+               const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
+               const Placement& placement = {});
+
+}  // namespace cascadekv

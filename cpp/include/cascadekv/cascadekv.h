@@ -1,0 +1,11 @@
+// The whole public API.
+#pragma once
+
+#include "cascadekv/array.h"
+#include "cascadekv/attention.h"
+#include "cascadekv/description.h"
+#include "cascadekv/device.h"
+#include "cascadekv/errors.h"
+#include "cascadekv/kv.h"
+#include "cascadekv/merge.h"
+#include "cascadekv/tensor.h"

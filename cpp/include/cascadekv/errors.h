@@ -1,0 +1,32 @@
+// What a call throws. A refused call has written nothing.
+#pragma once
+
+#include <stdexcept>
+
+namespace cascadekv {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// A wrong kind of array or dtype.
+struct TypeError : Error {
+  using Error::Error;
+};
+
+/// A wrong shape, table or option, or a stated limit exceeded.
+struct ValueError : Error {
+  using Error::Error;
+};
+
+/// A device allocation failed. Host allocations throw std::bad_alloc.
+struct MemoryError : Error {
+  using Error::Error;
+};
+
+/// A missing or failing driver.
+struct DeviceError : Error {
+  using Error::Error;
+};
+
+}  // namespace cascadekv

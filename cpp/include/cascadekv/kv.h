@@ -1,0 +1,38 @@
+// How keys and values are stored, and how new ones are written.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "cascadekv/tensor.h"
+
+namespace cascadekv {
+
+/// A dense cache has the shape of one page, without the `pages` axis.
+enum class Layout : std::uint8_t {
+  nhd,      ///< [pages, page_size, kv_heads, dim]
+  hnd,      ///< [pages, kv_heads, page_size, dim]
+  packed4,  ///< Dense only: K [kv_heads, dim / 4, tokens, 4] and V [kv_heads, tokens, dim / 4, 4].
+};
+
+/// Host data. Request r holds lengths[r] tokens in the pages indices[indptr[r] : indptr[r + 1]].
+/// Entries past a request's length, or wholly behind its window, are never read.
+struct PageTable {
+  std::span<const std::int32_t> indptr;
+  std::span<const std::int32_t> indices;
+  std::span<const std::int32_t> lengths;
+  std::int64_t page_size = 0;
+};
+
+/// One level of an explicit cascade: `requests[i]` consecutive requests use row i of `table`.
+struct Level {
+  PageTable table;
+  std::span<const std::int32_t> requests;
+};
+
+/// Stores k and v [tokens, kv_heads, dim] at `slots` (int32 or int64 [tokens]): page * page_size + offset,
+/// or the token index in a dense cache. A slot outside the cache, such as -1, is skipped.
+void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
+               const Tensor& slots, Layout layout = Layout::nhd, const Placement& placement = {});
+
+}  // namespace cascadekv

@@ -1,0 +1,157 @@
+// Validated arguments of the back-end operations, as plain data that kernels take by value.
+// Strides count elements. An optional array that is absent has null data.
+#pragma once
+
+#include "cascadekv/tensor.h"
+#include "contract/common.h"
+#include "contract/schedule.h"
+
+namespace cascadekv {
+
+/// [rows, heads, ...] with a contiguous rest. If batch_rows is not 0, rows are [batch, batch_rows].
+struct RowsView {
+  void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t head_stride = 0;
+  int32_t batch_rows = 0;
+  DType dtype = DType::float32;
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t offset(int32_t row, int32_t head) const {
+    if (batch_rows == 0) return row * row_stride + head * head_stride;
+    return row / batch_rows * batch_stride + row % batch_rows * row_stride + head * head_stride;
+  }
+};
+
+struct StateView {
+  RowsView out;
+  RowsView lse;
+};
+
+/// K or V in any layout. A dense cache is one page for each batch entry.
+struct PagesView {
+  void* data = nullptr;
+  int64_t page_stride = 0;
+  int64_t slot_stride = 0;
+  int64_t head_stride = 0;
+  int64_t quad_stride = 4;  ///< Between groups of four channels: 4 unless the layout is packed4.
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t offset(int64_t page, int64_t slot, int32_t head) const {
+    return page * page_stride + slot * slot_stride + head * head_stride;
+  }
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t channel_offset(int32_t channel) const {
+    return channel / 4 * quad_stride + channel % 4;
+  }
+};
+
+struct CacheView {
+  PagesView k;
+  PagesView v;
+  int64_t pages = 0;
+  int64_t page_size = 0;
+  int32_t kv_heads = 0;
+  int32_t dim = 0;
+  DType dtype = DType::float32;
+
+  [[nodiscard]] bool has_contiguous_channels() const { return k.quad_stride == 4 && v.quad_stride == 4; }
+};
+
+/// A contiguous vector of int32 or int64.
+struct IndexView {
+  const void* data = nullptr;
+  bool is_64_bit = false;
+
+  CASCADEKV_HOST_DEVICE int64_t operator[](int64_t index) const {
+    return is_64_bit ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+/// Where finished rows go. Kernels work in base 2 throughout.
+struct Destination {
+  RowsView out;
+  RowsView lse;    ///< Optional.
+  RowsView sinks;  ///< Optional: natural-log logits, the same for every row.
+  float lse_from_log2 = 1;
+};
+
+struct AttendArguments {
+  RowsView q;
+  CacheView cache;
+  RowsView mask;  ///< Optional.
+  int64_t mask_columns = 0;
+  float scale = 1;
+  float softcap = 0;  ///< 0: none.
+  Destination result;
+};
+
+/// [rows, sets, heads, ...]. Ragged sets have a row_stride of 0.
+struct SetsView {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t set_stride = 0;
+  int64_t head_stride = 0;
+  DType dtype = DType::float32;
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t offset(int32_t row, int64_t set, int32_t head) const {
+    return row * row_stride + set * set_stride + head * head_stride;
+  }
+};
+
+/// The sets that make up one output row.
+struct SetRange {
+  int32_t row;
+  int64_t begin;
+  int64_t end;
+  bool is_valid;
+};
+
+struct MergeArguments {
+  SetsView values;
+  SetsView lse;
+  float lse_to_log2 = 1;
+  int32_t rows = 0;
+  int32_t heads = 0;
+  int32_t dim = 0;
+  int64_t sets = 0;  ///< For each row, or in all if `indptr` or `listed` says which are whose.
+  IndexView indptr;
+  const MergeRow* listed = nullptr;
+  IndexView live_rows;
+  Destination result;
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE bool is_live(int32_t index) const {
+    return live_rows.data == nullptr || index < live_rows[0];
+  }
+  [[nodiscard]] CASCADEKV_HOST_DEVICE SetRange range(int32_t index) const {
+    if (listed != nullptr) {
+      const MergeRow merge = listed[index];
+      return {merge.row, merge.first_slot, merge.first_slot + merge.slots, true};
+    }
+    if (indptr.data == nullptr) return {index, 0, sets, true};
+    const int64_t begin = indptr[index];
+    const int64_t end = indptr[index + 1];
+    if (begin < 0 || end < begin || end > sets) return {index, 0, 0, false};
+    return {index, begin, end, true};
+  }
+};
+
+/// `result` may be `a` itself.
+struct MergePairArguments {
+  StateView a;
+  StateView b;
+  const std::uint8_t* row_mask = nullptr;
+  float lse_to_log2 = 1;
+  int32_t rows = 0;
+  int32_t heads = 0;
+  int32_t dim = 0;
+  Destination result;
+};
+
+struct AppendArguments {
+  CacheView cache;
+  RowsView k;
+  RowsView v;
+  IndexView slots;
+  int32_t tokens = 0;
+};
+
+}  // namespace cascadekv

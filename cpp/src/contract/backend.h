@@ -1,0 +1,48 @@
+// What a device must provide. Arguments arrive validated, and never describe empty work.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "cascadekv/device.h"
+#include "contract/arguments.h"
+#include "contract/machine_model.h"
+#include "contract/schedule.h"
+
+namespace cascadekv {
+
+/// The device side of one plan: its kernels, its copy of the schedule and its workspace.
+/// Calls come one at a time and must take effect in that order, whatever their streams.
+/// It may be destroyed while its work is queued.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  [[nodiscard]] virtual MachineModel model() const = 0;
+  /// Replaces the schedule. If it throws, the old one still runs.
+  virtual void load(Schedule schedule, Stream stream) = 0;
+  /// Runs the schedule's items and then its merges.
+  virtual void attend(const AttendArguments& arguments, Stream stream) = 0;
+};
+
+/// One device. Every method may be called from any thread.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual DeviceInfo info() const = 0;
+
+  virtual std::unique_ptr<Executor> create_executor(const Heads& heads) = 0;
+  virtual void merge(const MergeArguments& arguments, Stream stream) = 0;
+  virtual void merge_pair(const MergePairArguments& arguments, Stream stream) = 0;
+  virtual void append(const AppendArguments& arguments, Stream stream) = 0;
+
+  /// Aligned to 64 bytes or more, and safe to release while work on it is queued.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// Between this device and the host, either way. Comes after all queued work, and returns when done.
+  virtual void copy(void* destination, const void* source, std::size_t bytes) = 0;
+  virtual void synchronize(Stream stream) = 0;
+  virtual void order_streams(Stream earlier, Stream later) = 0;
+};
+
+}  // namespace cascadekv

@@ -1,0 +1,38 @@
+// Constants and arithmetic that host and device code share.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#ifdef __CUDACC__
+#define CASCADEKV_HOST_DEVICE __host__ __device__
+#else
+#define CASCADEKV_HOST_DEVICE
+#endif
+
+namespace cascadekv {
+
+using std::int32_t;
+using std::int64_t;
+
+inline constexpr int kMaxHeadDim = 512;
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+/// An additive mask at or below this hides its key.
+inline constexpr float kHiddenBias = -1e38F;
+
+template <typename Int>
+CASCADEKV_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename Int>
+CASCADEKV_HOST_DEVICE constexpr Int round_up(Int value, Int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace cascadekv

@@ -1,0 +1,126 @@
+// The plan format: plain data that the planner writes and every back end reads.
+#pragma once
+
+#include <vector>
+
+#include "cascadekv/tensor.h"
+#include "contract/common.h"
+
+namespace cascadekv {
+
+/// A tile of queries against a range of keys. Key j is slot j % page_size of pages[first_page + j /
+/// page_size]. Items name no head: a task is one item for one head slice.
+struct alignas(16) WorkItem {
+  int32_t first_query;  ///< Into Schedule::queries.
+  int32_t queries;
+  int32_t first_page;  ///< Into Schedule::pages.
+  int32_t key_begin;
+  int32_t key_end;  ///< Above key_begin. Slots outside the range may hold anything, NaN included.
+  int32_t split;    ///< Which of its tile's key ranges this is.
+  /// Items [band_begin, band_begin + band_size) read the same keys, so their tasks run head by head.
+  int32_t band_begin;
+  int32_t band_size;
+};
+
+/// One query of a tile. Keys are numbered as in the tile's items.
+struct TileQuery {
+  static constexpr int32_t kFinal = -1;
+
+  int32_t row;  ///< Of q and the output.
+  int32_t visible_begin;
+  int32_t visible_end;
+  int32_t request_end;  ///< Past the request's last key, which is where a mask ends.
+  /// An item writes partial state first_slot + split. kFinal: it is the row's only item and writes the
+  /// output.
+  int32_t first_slot;
+};
+
+/// An output row that is the merge of consecutive partial states. With none, it is the empty state.
+struct MergeRow {
+  int32_t row;
+  int32_t first_slot;
+  int32_t slots;
+};
+
+/// Query heads [first_head, first_head + heads), all of which read `kv_head`.
+struct HeadSlice {
+  int32_t kv_head;
+  int32_t first_head;
+  int32_t heads;
+};
+
+struct Heads {
+  int32_t q_heads;
+  int32_t kv_heads;
+  int32_t dim;
+  DType dtype;
+  DType kv_dtype;
+
+  [[nodiscard]] constexpr int32_t group() const { return q_heads / kv_heads; }
+  /// Of K and V, for one token and one head.
+  [[nodiscard]] constexpr int32_t bytes_per_key() const { return 2 * dim * size_of(kv_dtype); }
+};
+
+/// A slice is a whole GQA group, unless the group is wider than the widest tile.
+/// Row t of a task is head t % heads of the tile's query t / heads.
+struct HeadSlicing {
+  int32_t group = 1;
+  int32_t per_group = 1;
+  int32_t width = 1;
+  int32_t count = 1;
+
+  HeadSlicing() = default;
+  HeadSlicing(const Heads& heads, int32_t tile_rows)
+      : group(heads.group()),
+        per_group(ceil_div(group, tile_rows)),
+        width(ceil_div(group, per_group)),
+        count(heads.kv_heads * per_group) {}
+
+  CASCADEKV_HOST_DEVICE HeadSlice operator[](int32_t index) const {
+    const int32_t kv_head = index / per_group;
+    const int32_t skipped = index % per_group * width;
+    return {kv_head, kv_head * group + skipped, group - skipped < width ? group - skipped : width};
+  }
+};
+
+struct Task {
+  WorkItem item;
+  HeadSlice slice;
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t rows() const { return item.queries * slice.heads; }
+};
+
+/// A schedule where a back end can read it.
+struct ScheduleView {
+  const WorkItem* items;
+  const TileQuery* queries;
+  const int32_t* pages;
+  int32_t page_size;
+  int32_t tasks;
+  HeadSlicing slicing;
+
+  /// Workers take tasks in the order of `index`.
+  [[nodiscard]] CASCADEKV_HOST_DEVICE Task task(int32_t index) const {
+    const WorkItem nearby = items[index / slicing.count];
+    const int32_t in_band = index - nearby.band_begin * slicing.count;
+    if (nearby.band_size == 1) return {nearby, slicing[in_band]};
+    return {items[nearby.band_begin + in_band % nearby.band_size], slicing[in_band / nearby.band_size]};
+  }
+};
+
+struct Schedule {
+  std::vector<WorkItem> items;  ///< The most costly first.
+  std::vector<TileQuery> queries;
+  std::vector<int32_t> pages;
+  std::vector<MergeRow> merges;
+  int32_t page_size = 1;
+  int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with base-2 LSE [slots, q_heads].
+  HeadSlicing slicing;
+
+  [[nodiscard]] ScheduleView view() const {
+    const int32_t tasks = static_cast<int32_t>(items.size()) * slicing.count;
+    return {items.data(), queries.data(), pages.data(), page_size, tasks, slicing};
+  }
+};
+
+}  // namespace cascadekv
