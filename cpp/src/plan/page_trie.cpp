@@ -1,0 +1,119 @@
+#include "plan/page_trie.h"
+
+#include <cstring>
+#include <memory_resource>
+#include <unordered_map>
+
+namespace cascadekv::planner {
+namespace {
+
+/// The first position in `range` at which two page lists differ, or its end.
+int32_t first_difference(const int32_t* a, const int32_t* b, Interval range) {
+  constexpr int32_t kChunk = 64;
+  int32_t at = range.begin;
+  while (at + kChunk <= range.end && std::memcmp(a + at, b + at, kChunk * sizeof(int32_t)) == 0) at += kChunk;
+  while (at < range.end && a[at] == b[at]) ++at;
+  return at;
+}
+
+class TrieBuilder {
+ public:
+  TrieBuilder(const PageTable& table, const Requests& requests) : table_(table), requests_(requests) {}
+
+  PageTrie build() {
+    std::vector<int32_t> order;
+    for (int32_t request = 0; request < std::ssize(requests_.list); ++request) {
+      if (requests_.list[request].is_idle()) continue;
+      order.push_back(request);
+      const int32_t first = live_pages(request).begin;
+      entries_.emplace(key(first, pages_of(request)[first]), kNone);
+      last_entry_ = std::max(last_entry_, first);
+    }
+    // A request can only join a run that is already there.
+    if (last_entry_ > 0) {
+      std::ranges::stable_sort(order, {}, [&](int32_t request) { return requests_.list[request].first_key; });
+    }
+    std::vector<int32_t> last_runs(requests_.list.size(), kNone);
+    children_.reserve(2 * order.size());
+    for (const int32_t request : order) last_runs[request] = insert(request);
+    return {std::move(runs_), std::move(last_runs)};
+  }
+
+ private:
+  static std::uint64_t key(int32_t high, int32_t page) {
+    return static_cast<std::uint64_t>(high) << 32U | static_cast<std::uint32_t>(page);
+  }
+
+  [[nodiscard]] const int32_t* pages_of(int32_t request) const {
+    return table_.indices.data() + table_.indptr[request];
+  }
+
+  [[nodiscard]] Interval live_pages(int32_t index) const {
+    const Request& request = requests_.list[index];
+    return {request.first_key / requests_.page_size, ceil_div(request.length, requests_.page_size)};
+  }
+
+  int32_t insert(int32_t request) {
+    const int32_t* pages = pages_of(request);
+    Interval rest = live_pages(request);
+    int32_t parent = kNone;
+    int32_t run = entry_run(rest.begin, pages[rest.begin]);
+    while (run != kNone) {
+      rest.begin = first_difference(pages, pages_of(runs_[run].owner), rest.within(runs_[run].pages));
+      parent = rest.begin < runs_[run].pages.end ? split(run, rest.begin) : run;
+      if (rest.empty()) return parent;
+      const auto child = children_.find(key(parent, pages[rest.begin]));
+      run = child == children_.end() ? kNone : child->second;
+    }
+    run = add({parent, rest, request});
+    for (int32_t at = rest.begin; at < rest.end && at <= last_entry_; ++at) {
+      const auto entry = entries_.find(key(at, pages[at]));
+      if (entry != entries_.end() && entry->second == kNone) entry->second = run;
+    }
+    return run;
+  }
+
+  /// The run that holds `page` at `position`. Splits since it was noted have moved it up.
+  int32_t entry_run(int32_t position, int32_t page) {
+    int32_t& run = entries_.at(key(position, page));
+    while (run != kNone && runs_[run].pages.begin > position) run = runs_[run].parent;
+    return run;
+  }
+
+  /// Returns the new upper part. The lower part keeps its index, so its children need no change.
+  int32_t split(int32_t lower, int32_t position) {
+    const PageRun whole = runs_[lower];
+    const int32_t upper = add({whole.parent, {whole.pages.begin, position}, whole.owner});
+    runs_[lower] = {upper, {position, whole.pages.end}, whole.owner};
+    link(lower);
+    return upper;
+  }
+
+  int32_t add(const PageRun& run) {
+    runs_.push_back(run);
+    const auto index = static_cast<int32_t>(runs_.size() - 1);
+    link(index);
+    return index;
+  }
+
+  void link(int32_t index) {
+    const PageRun& run = runs_[index];
+    if (run.parent != kNone) children_[key(run.parent, pages_of(run.owner)[run.pages.begin])] = index;
+  }
+
+  const PageTable& table_;
+  const Requests& requests_;
+  std::vector<PageRun> runs_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<std::uint64_t, int32_t> children_{&arena_};  // (parent, first page) -> run
+  std::pmr::unordered_map<std::uint64_t, int32_t> entries_{&arena_};   // a first live (position, page) -> run
+  int32_t last_entry_ = 0;                                             // The highest position in entries_.
+};
+
+}  // namespace
+
+PageTrie build_page_trie(const PageTable& table, const Requests& requests) {
+  return TrieBuilder(table, requests).build();
+}
+
+}  // namespace cascadekv::planner

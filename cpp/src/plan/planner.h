@@ -1,0 +1,27 @@
+// page table -> prefix forest -> segments -> tiles -> pieces -> schedule
+#pragma once
+
+#include "cascadekv/attention.h"
+#include "contract/machine_model.h"
+#include "contract/schedule.h"
+
+namespace cascadekv::planner {
+
+/// What a run must provide.
+struct Demands {
+  int32_t rows = 0;
+  int32_t page_size = 1;
+  int32_t highest_page = -1;
+};
+
+struct Planned {
+  Schedule schedule;
+  Demands demands;
+  Description description;
+};
+
+/// Throws ValueError for a bad batch or option, with a message that lacks the name of the call.
+Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
+                  const MachineModel& machine);
+
+}  // namespace cascadekv::planner

@@ -1,0 +1,52 @@
+// The requests of a batch, with the causal and window rules lowered to intervals of keys.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cascadekv/attention.h"
+#include "contract/common.h"
+
+namespace cascadekv::planner {
+
+/// The limit on tokens in a request or page, and on rows, tasks and partial states in a plan.
+/// The sum of two such counts fits in 32 bits.
+inline constexpr int32_t kMaxCount = (1 << 30) - 1;
+
+struct Interval {
+  int32_t begin = 0;
+  int32_t end = 0;
+
+  [[nodiscard]] bool empty() const { return end <= begin; }
+  [[nodiscard]] int32_t size() const { return std::max(0, end - begin); }
+  [[nodiscard]] Interval within(Interval bounds) const {
+    return {std::max(begin, bounds.begin), std::min(end, bounds.end)};
+  }
+};
+
+struct Request {
+  int32_t first_row;
+  int32_t queries;
+  int32_t length;
+  int32_t first_key;  ///< Its queries together see [first_key, length). That is empty if it has none.
+
+  [[nodiscard]] bool is_idle() const { return first_key == length; }
+};
+
+struct Requests {
+  std::vector<Request> list;
+  int32_t rows = 0;
+  int32_t page_size = 1;
+  bool causal = false;
+  int32_t window = 0;  ///< 0: none.
+
+  [[nodiscard]] Interval visible(const Request& request, int32_t query) const {
+    const int32_t position = request.length - request.queries + query;
+    return {window == 0 ? 0 : std::max(0, position - window + 1), causal ? position + 1 : request.length};
+  }
+};
+
+/// Validates everything about a batch but its page ids. Throws ValueError.
+Requests read_requests(const Batch& batch, const PlanOptions& options);
+
+}  // namespace cascadekv::planner

@@ -1,0 +1,221 @@
+#include "plan/splitting.h"
+
+#include <array>
+#include <limits>
+
+#include "cascadekv/errors.h"
+#include "contract/text.h"
+#include "plan/makespan.h"
+
+namespace cascadekv::planner {
+namespace {
+
+/// The piece sizes to try, as multiples of one worker's share of all the work.
+constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27};
+/// A prediction this near to perfect balance ends the search.
+constexpr double kGoodEnough = 1.02;
+
+/// A tile as the search sees it. Times are for one task.
+struct Load {
+  int32_t steps;
+  int32_t queries;
+  int32_t tasks;      // For each piece.
+  double per_task;    // The fixed cost.
+  double per_step;    // Arithmetic, or after share_bandwidth the wait for memory if that is longer.
+  double fetch_step;  // The wait for memory when all workers stream.
+  int32_t alike = 1;  // How many tiles this stands for.
+
+  [[nodiscard]] double cost(int32_t piece_steps) const { return per_task + per_step * piece_steps; }
+  [[nodiscard]] double all_tasks() const { return static_cast<double>(tasks) * alike; }
+  [[nodiscard]] auto identity() const { return std::tie(steps, queries, fetch_step); }
+};
+
+/// No piece costs more than `budget`. Pieces are equal, or else all but the last are as long as allowed.
+struct Policy {
+  double budget = std::numeric_limits<double>::infinity();
+  bool equal = true;
+};
+
+/// `long_count` pieces of `long_steps`, then `short_count` of `short_steps`.
+struct Cut {
+  int32_t long_steps;
+  int32_t long_count;
+  int32_t short_steps;
+  int32_t short_count;
+
+  static Cut equal(int32_t steps, int32_t parts) {
+    return {steps / parts + 1, steps % parts, steps / parts, parts - steps % parts};
+  }
+  [[nodiscard]] int32_t parts() const { return long_count + short_count; }
+};
+
+Cut cut(const Load& load, const Policy& policy) {
+  const double affordable = (policy.budget - load.per_task) / load.per_step;
+  if (affordable >= load.steps) return Cut::equal(load.steps, 1);
+  const int32_t most = std::max(1, static_cast<int32_t>(affordable));
+  if (policy.equal) return Cut::equal(load.steps, ceil_div(load.steps, most));
+  return {most, load.steps / most, load.steps % most, load.steps % most == 0 ? 0 : 1};
+}
+
+int32_t first_step_key(const Tile& tile, const MachineModel& machine) {
+  return tile.keys.begin / machine.key_alignment * machine.key_alignment;
+}
+
+Load load_of(const Tile& tile, const Costs& costs) {
+  const MachineModel& machine = costs.machine();
+  const TileClass& kind = costs.tile_for(tile.queries.size());
+  const int32_t tasks = kind.spans_heads ? 1 : costs.slicing().count;
+  const int32_t slices = costs.slicing().count / tasks;
+  const int32_t steps = ceil_div(tile.keys.end - first_step_key(tile, machine), machine.key_step);
+  return {.steps = steps,
+          .queries = tile.queries.size(),
+          .tasks = tasks,
+          .per_task = kind.per_task * slices,
+          .per_step = kind.per_key * machine.key_step * slices,
+          .fetch_step = costs.per_fetch() * tile.fetched * machine.key_step / tasks};
+}
+
+std::vector<Load> distinct(std::vector<Load> loads) {
+  std::ranges::sort(loads, {}, &Load::identity);
+  std::vector<Load> result;
+  for (const Load& load : loads) {
+    if (!result.empty() && result.back().identity() == load.identity()) {
+      ++result.back().alike;
+    } else {
+      result.push_back(load);
+    }
+  }
+  return result;
+}
+
+/// Tiles bound by arithmetic leave their bandwidth to the others, which then stream faster than an even
+/// share. Returns the factor on fetch_step at which all the work takes just as long as all the fetching.
+double bandwidth_price(const std::vector<Load>& loads) {
+  double fetching = 0;
+  for (const Load& load : loads) fetching += load.all_tasks() * load.steps * load.fetch_step;
+  double price = 1;
+  for (int round = 0; round < 4; ++round) {  // Newton's method on a convex, piecewise linear function.
+    double arithmetic = 0;
+    double waiting = 0;
+    for (const Load& load : loads) {
+      const double steps = load.all_tasks() * load.steps;
+      if (price * load.fetch_step > load.per_step) {
+        waiting += steps * load.fetch_step;
+      } else {
+        arithmetic += steps * load.per_step;
+      }
+    }
+    if (waiting == 0 || arithmetic >= fetching) return 0;
+    price = (fetching - arithmetic) / waiting;
+  }
+  return price;
+}
+
+void share_bandwidth(std::vector<Load>& loads, double price) {
+  for (Load& load : loads) load.per_step = std::max(load.per_step, price * load.fetch_step);
+}
+
+class Search {
+ public:
+  Search(std::vector<Load> loads, bool merges_anyway, const Costs& costs)
+      : loads_(std::move(loads)), merges_anyway_(merges_anyway), costs_(costs) {}
+
+  /// The best policy and its predicted time.
+  std::pair<Policy, double> run() {
+    double work = 0;
+    for (const Load& load : loads_) work += load.all_tasks() * load.cost(load.steps);
+    const double share = work / costs_.machine().workers;
+    const double perfect = share + merge_time({});
+    double longest = 0;
+    for (const Load& load : loads_) longest = std::max(longest, load.cost(load.steps));
+
+    std::pair<Policy, double> best{{}, predict({})};
+    for (const double multiple : kShares) {
+      if (best.second <= kGoodEnough * perfect) break;
+      if (multiple * share >= longest) continue;
+      for (const bool equal : {true, false}) {
+        const Policy policy{multiple * share, equal};
+        const double time = predict(policy);
+        if (time < best.second) best = {policy, time};
+      }
+    }
+    return best;
+  }
+
+ private:
+  double predict(const Policy& policy) {
+    tasks_.clear();
+    for (const Load& load : loads_) {
+      const Cut pieces = cut(load, policy);
+      const int64_t tasks = int64_t{load.tasks} * load.alike;
+      if (pieces.long_count > 0) tasks_.push_back({load.cost(pieces.long_steps), tasks * pieces.long_count});
+      if (pieces.short_count > 0)
+        tasks_.push_back({load.cost(pieces.short_steps), tasks * pieces.short_count});
+    }
+    return predict_makespan(tasks_, costs_.machine().workers) + merge_time(policy);
+  }
+
+  [[nodiscard]] double merge_time(const Policy& policy) const {
+    double partials = 0;
+    for (const Load& load : loads_) {
+      const int32_t parts = cut(load, policy).parts();
+      if (parts > 1 || merges_anyway_) partials += static_cast<double>(parts) * load.queries * load.alike;
+    }
+    const MachineModel& machine = costs_.machine();
+    return partials == 0 ? 0 : machine.merge_start + partials * costs_.per_partial() / machine.workers;
+  }
+
+  std::vector<Load> loads_;
+  bool merges_anyway_;
+  const Costs& costs_;
+  std::vector<EqualTasks> tasks_;
+};
+
+/// Cuts `keys` at multiples of `unit` from `origin`.
+void add_pieces(Splitting& splitting, int32_t tile, Interval keys, int32_t origin, int32_t unit,
+                const Cut& pieces) {
+  if (pieces.parts() > kMaxCount - std::ssize(splitting.pieces)) {
+    throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " work items"));
+  }
+  for (int32_t split = 0; split < pieces.parts(); ++split) {
+    const int32_t end = origin + unit * (split < pieces.long_count ? pieces.long_steps : pieces.short_steps);
+    splitting.pieces.push_back({tile, split, Interval{origin, end}.within(keys), 0});
+    origin = end;
+  }
+}
+
+}  // namespace
+
+Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
+                      std::optional<int64_t> num_splits) {
+  const MachineModel& machine = costs.machine();
+  std::vector<Load> loads;
+  loads.reserve(tiling.tiles.size());
+  for (const Tile& tile : tiling.tiles) loads.push_back(load_of(tile, costs));
+  std::vector<Load> kinds = distinct(loads);
+  const double price = bandwidth_price(kinds);
+  share_bandwidth(kinds, price);
+  share_bandwidth(loads, price);
+  const auto [policy, time] = Search(std::move(kinds), std::ssize(tiling.queries) > rows, costs).run();
+
+  Splitting splitting{.pieces = {}, .time = time};
+  splitting.pieces.reserve(loads.size());
+  for (int32_t index = 0; index < std::ssize(loads); ++index) {
+    const Tile& tile = tiling.tiles[index];
+    const Load& load = loads[index];
+    if (num_splits && *num_splits > load.steps) {
+      const auto parts = static_cast<int32_t>(std::min<int64_t>(*num_splits, tile.keys.size()));
+      add_pieces(splitting, index, tile.keys, tile.keys.begin, 1, Cut::equal(tile.keys.size(), parts));
+    } else {
+      const Cut pieces =
+          num_splits ? Cut::equal(load.steps, static_cast<int32_t>(*num_splits)) : cut(load, policy);
+      add_pieces(splitting, index, tile.keys, first_step_key(tile, machine), machine.key_step, pieces);
+    }
+  }
+  for (Piece& piece : splitting.pieces) {
+    piece.cost = loads[piece.tile].cost(ceil_div(piece.keys.size(), machine.key_step));
+  }
+  return splitting;
+}
+
+}  // namespace cascadekv::planner
