@@ -1,0 +1,27 @@
+#include "api/cache_view.h"
+#include "cascadekv/kv.h"
+
+namespace cascadekv {
+
+void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
+               const Tensor& slots, Layout layout, const Placement& placement) {
+  const Call call("append_kv", {"k_pages", k_pages}, placement);
+  const bool is_dense = layout == Layout::packed4 || k_pages.rank == 3;
+  const CacheShape shape = is_dense ? CacheShape{layout, std::nullopt, {"tokens"}}
+                                    : CacheShape{layout, Axis{"pages"}, {"page_size"}};
+  const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages}, shape, true);
+
+  call.dtype({"k", k}, {cache.dtype});
+  call.dtype({"v", v}, {cache.dtype});
+  call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
+  const Axis tokens{"tokens", k.shape[0]};
+  call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
+  const AppendArguments arguments{.cache = cache,
+                                  .k = rows_view(k),
+                                  .v = rows_view(v),
+                                  .slots = call.indices({"slots", slots}, {tokens}),
+                                  .tokens = call.extent({"k", k}, 0)};
+  if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
+}
+
+}  // namespace cascadekv

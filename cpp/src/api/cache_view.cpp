@@ -1,0 +1,69 @@
+#include "api/cache_view.h"
+
+namespace cascadekv {
+namespace {
+
+/// Where each axis of one page is. Only packed4 has `quads`.
+struct AxisOrder {
+  int slots;
+  int heads;
+  int quads = -1;
+};
+
+AxisOrder axis_order(Layout layout, bool is_key) {
+  switch (layout) {
+    case Layout::nhd: return {0, 1};
+    case Layout::hnd: return {1, 0};
+    default: return is_key ? AxisOrder{2, 0, 1} : AxisOrder{1, 0, 2};
+  }
+}
+
+Axes axes_of(const CacheShape& shape, AxisOrder order) {
+  const Axes outer = shape.outer ? Axes{*shape.outer} : Axes{};
+  std::array<Axis, 3> page{Axis{}, Axis{}, Axis{"dim", shape.dim}};
+  page[order.slots] = shape.slots;
+  page[order.heads] = {"kv_heads", shape.kv_heads};
+  if (order.quads < 0) return outer.then({page[0], page[1], page[2]});
+  page[order.quads] = {"dim/4", shape.dim == Axis::kAny ? Axis::kAny : shape.dim / 4};
+  return outer.then({page[0], page[1], page[2], {"pack", 4}});
+}
+
+PagesView pages_view(const Tensor& tensor, int first, AxisOrder order) {
+  const bool has_quads = order.quads >= 0 && tensor.shape[first + order.quads] > 1;
+  return {.data = tensor.data,
+          .page_stride = first == 0 ? 0 : stride_of(tensor, 0),
+          .slot_stride = stride_of(tensor, first + order.slots),
+          .head_stride = stride_of(tensor, first + order.heads),
+          .quad_stride = has_quads ? tensor.strides[first + order.quads] : 4};
+}
+
+}  // namespace
+
+CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape& shape, bool is_written) {
+  const bool is_packed = shape.layout == Layout::packed4;
+  if (is_packed && shape.dim != Axis::kAny && shape.dim % 4 != 0) {
+    call.fail("layout is packed4, which needs a dim that is a multiple of 4, not ", shape.dim);
+  }
+  const auto check = is_written ? &Call::output : &Call::input;
+  const int first = shape.outer ? 1 : 0;
+  const AxisOrder k_order = axis_order(shape.layout, true);
+  const AxisOrder v_order = axis_order(shape.layout, false);
+  call.floating(k);
+  call.dtype(v, {k.tensor.dtype});
+  (call.*check)(k, axes_of(shape, k_order));
+
+  const CacheView cache{.k = pages_view(k.tensor, first, k_order),
+                        .v = pages_view(v.tensor, first, v_order),
+                        .pages = shape.outer ? k.tensor.shape[0] : 1,
+                        .page_size = call.extent(k, first + k_order.slots),
+                        .kv_heads = call.extent(k, first + k_order.heads),
+                        .dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
+                                         : call.extent(k, first + 2, kMaxHeadDim),
+                        .dtype = k.tensor.dtype};
+  CacheShape exact{shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.dim};
+  if (exact.outer) exact.outer->size = cache.pages;
+  (call.*check)(v, axes_of(exact, v_order));
+  return cache;
+}
+
+}  // namespace cascadekv

@@ -1,0 +1,112 @@
+#include "api/call.h"
+
+#include <algorithm>
+
+#include "api/registry.h"
+
+namespace cascadekv {
+namespace {
+
+std::string shape_of(const Tensor& tensor) {
+  std::string shape = "[";
+  for (int axis = 0; axis < tensor.rank; ++axis) shape += text(axis == 0 ? "" : ", ", tensor.shape[axis]);
+  return shape + "]";
+}
+
+}  // namespace
+
+bool Axes::matches(const Tensor& tensor) const {
+  if (tensor.rank != rank_) return false;
+  for (int axis = 0; axis < rank_; ++axis) {
+    const int64_t expected = axes_[axis].size;
+    if (tensor.shape[axis] < 0 || (expected != Axis::kAny && expected != tensor.shape[axis])) return false;
+  }
+  return true;
+}
+
+std::string Axes::to_string() const {
+  std::string shape = "[";
+  for (int axis = 0; axis < rank_; ++axis) {
+    shape += text(axis == 0 ? "" : ", ", axes_[axis].name);
+    if (axes_[axis].size != Axis::kAny) shape += text('=', axes_[axis].size);
+  }
+  return shape + "]";
+}
+
+Call::Call(std::string_view name, Argument anchor, const Placement& placement)
+    : Call(name, anchor.tensor.device, anchor.name) {
+  if (!placement.device) return;
+  const Device asked = *placement.device;
+  if (asked.kind == device_.kind && (asked.index == Device::kCurrent || asked.index == device_.index)) return;
+  fail("device is ", resolve(asked).name(), ", but ", anchor.name, " is on ", device_.name(),
+       "; move the arrays or leave device out");
+}
+
+Backend& Call::backend() const { return backend_for(device_); }
+
+void Call::dtype(Argument argument, std::initializer_list<DType> allowed) const {
+  if (std::ranges::find(allowed, argument.tensor.dtype) != allowed.end()) return;
+  std::string names;
+  for (const DType* option = allowed.begin(); option != allowed.end(); ++option) {
+    const bool is_repeat = std::find(allowed.begin(), option, *option) != option;
+    if (!is_repeat) names += text(names.empty() ? "" : " or ", name_of(*option));
+  }
+  fail<TypeError>(argument.name, " has dtype ", name_of(argument.tensor.dtype), ", expected ", names);
+}
+
+void Call::floating(Argument argument) const {
+  dtype(argument, {DType::float16, DType::bfloat16, DType::float32});
+}
+
+void Call::input(Argument argument, const Axes& axes) const {
+  const auto& [name, tensor] = argument;
+  if (tensor.device != device_) {
+    fail(name, " is on ", tensor.device.name(), ", but ", anchor_, " is on ", device_.name(),
+         "; put them on one device");
+  }
+  if (!axes.matches(tensor)) fail(name, " has shape ", shape_of(tensor), ", expected ", axes.to_string());
+  if (tensor.elements() == 0) return;
+  const int last = tensor.rank - 1;
+  if (last >= 0 && tensor.shape[last] > 1 && tensor.strides[last] != 1) {
+    fail(name, " has stride ", tensor.strides[last], " on its last axis, expected 1; pass a contiguous copy");
+  }
+  if (tensor.data == nullptr) fail(name, " has no data: its address is null");
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+    fail(name, " has an address that is not a multiple of its element size; pass an aligned copy");
+  }
+}
+
+void Call::output(Argument argument, const Axes& axes) const {
+  input(argument, axes);
+  const auto& [name, tensor] = argument;
+  if (tensor.read_only) fail(name, " is read-only, expected an array that can be written");
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] == 0 && tensor.elements() > 0) {
+      fail(name, " is broadcast along axis ", axis, ", expected an element of its own for each result");
+    }
+  }
+}
+
+int32_t Call::extent(Argument argument, int axis, int64_t limit) const {
+  const int64_t size = argument.tensor.shape[axis];
+  if (size > limit) fail(argument.name, " has size ", size, " on axis ", axis, ", the limit is ", limit);
+  return static_cast<int32_t>(size);
+}
+
+IndexView Call::indices(Argument argument, const Axes& axes) const {
+  dtype(argument, {DType::int32, DType::int64});
+  input(argument, axes);
+  return {argument.tensor.data, argument.tensor.dtype == DType::int64};
+}
+
+RowsView rows_view(const Tensor& tensor, bool is_batched, bool has_heads) {
+  const int rows = is_batched ? 1 : 0;
+  return {.data = tensor.data,
+          .batch_stride = is_batched ? stride_of(tensor, 0) : 0,
+          .row_stride = stride_of(tensor, rows),
+          .head_stride = has_heads ? stride_of(tensor, rows + 1) : 0,
+          .batch_rows = is_batched ? static_cast<int32_t>(tensor.shape[rows]) : 0,
+          .dtype = tensor.dtype};
+}
+
+}  // namespace cascadekv

@@ -1,0 +1,97 @@
+// Checks the arguments of one public call. Every message names the call and the argument.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "cascadekv/errors.h"
+#include "cascadekv/tensor.h"
+#include "contract/arguments.h"
+#include "contract/backend.h"
+#include "contract/text.h"
+
+namespace cascadekv {
+
+/// The limit on the size of any axis but a cache's pages and a mask's columns.
+inline constexpr int64_t kMaxAxis = (1 << 30) - 1;
+
+struct Axis {
+  static constexpr int64_t kAny = -1;
+
+  std::string_view name;
+  int64_t size = kAny;
+};
+
+/// The shape that a tensor should have.
+class Axes {
+ public:
+  Axes(
+      std::initializer_list<Axis> axes = {}) {  // NOLINT(google-explicit-constructor): a list of axes is one.
+    for (const Axis& axis : axes) axes_[rank_++] = axis;
+  }
+
+  [[nodiscard]] Axes then(std::initializer_list<Axis> more) const {
+    Axes longer = *this;
+    for (const Axis& axis : more) longer.axes_[longer.rank_++] = axis;
+    return longer;
+  }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] bool matches(const Tensor& tensor) const;
+  [[nodiscard]] std::string to_string() const;
+
+ private:
+  std::array<Axis, Tensor::kMaxRank> axes_{};
+  int rank_ = 0;
+};
+
+/// A tensor and the name that the caller knows it by.
+struct Argument {
+  std::string_view name;
+  const Tensor& tensor;
+};
+
+class Call {
+ public:
+  /// Runs on `device`, because that is where `anchor` is.
+  Call(std::string_view name, Device device, std::string_view anchor)
+      : name_(name), anchor_(anchor), device_(device) {}
+  /// Runs where `anchor` is, which must agree with the placement.
+  Call(std::string_view name, Argument anchor, const Placement& placement);
+
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] Backend& backend() const;
+
+  template <typename Exception = ValueError, typename... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw Exception(text(name_, ": ", parts...));
+  }
+
+  void dtype(Argument argument, std::initializer_list<DType> allowed) const;
+  void floating(Argument argument) const;
+  /// Checks the device, shape, last stride and alignment.
+  void input(Argument argument, const Axes& axes) const;
+  void output(Argument argument, const Axes& axes) const;
+  /// The size of one axis, which must be within `limit`.
+  [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxAxis) const;
+  [[nodiscard]] IndexView indices(Argument argument, const Axes& axes) const;
+
+ private:
+  std::string_view name_;
+  std::string_view anchor_;
+  Device device_;
+};
+
+/// The stride of an axis, or 0 if it has a single index and so may claim any stride.
+inline int64_t stride_of(const Tensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+}
+
+/// Views [rows, heads, ...], or [batch, rows, heads, ...] if `is_batched`.
+RowsView rows_view(const Tensor& tensor, bool is_batched = false, bool has_heads = true);
+
+inline float to_log2(LseBase base) { return base == LseBase::e ? kLog2E : 1.0F; }
+inline float from_log2(LseBase base) { return base == LseBase::e ? kLn2 : 1.0F; }
+
+}  // namespace cascadekv

@@ -1,0 +1,124 @@
+#include "api/registry.h"
+
+#include <array>
+#include <charconv>
+
+#include "backends/cpu/cpu.h"
+#include "cascadekv/errors.h"
+#include "contract/text.h"
+
+#ifdef CASCADEKV_WITH_CUDA
+#include "backends/cuda/cuda_devices.h"
+#endif
+
+namespace cascadekv {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+/// A kind of device. `count` throws DeviceError if there is none.
+struct Family {
+  DeviceKind kind;
+  std::string_view name;
+  int (*count)();
+  int (*current)();
+  Backend& (*open)(int index);
+};
+
+int not_built() { throw DeviceError("this build of cascadekv does not include that back end"); }
+
+constexpr std::array kFamilies{
+    Family{DeviceKind::cpu, "cpu", [] { return 1; }, [] { return 0; },
+           [](int) -> Backend& { return cpu::open(); }},
+#ifdef CASCADEKV_WITH_CUDA
+    Family{DeviceKind::cuda, "cuda", cuda::device_count, cuda::current_device, cuda::open},
+#else
+    Family{DeviceKind::cuda, "cuda", not_built, not_built, nullptr},
+#endif
+    Family{DeviceKind::vulkan, "vulkan", not_built, not_built, nullptr},
+};
+
+const Family& family_of(Device device) { return kFamilies.at(static_cast<size_t>(device.kind)); }
+
+struct Survey {
+  std::vector<DeviceInfo> usable;
+  std::vector<MissingBackend> missing;
+};
+
+Survey survey() {
+  Survey result;
+  const auto attempt = [&](std::string name, auto action) {
+    try {
+      action();
+    } catch (const DeviceError& error) {
+      result.missing.push_back({std::move(name), error.what()});
+    }
+  };
+  for (const Family& family : kFamilies) {
+    int count = 0;
+    attempt(std::string(family.name), [&] { count = family.count(); });
+    for (int index = 0; index < count; ++index) {
+      attempt(Device{family.kind, index}.name(), [&] { result.usable.push_back(family.open(index).info()); });
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+Device Device::parse(std::string_view name) {
+  const size_t colon = name.find(':');
+  for (const Family& family : kFamilies) {
+    if (name.substr(0, colon) != family.name) continue;
+    if (colon == std::string_view::npos) return {family.kind, family.kind == DeviceKind::cpu ? 0 : kCurrent};
+    int index = 0;
+    const char* end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + colon + 1, end, index);
+    if (error == std::errc{} && stop == end && index >= 0) return {family.kind, index};
+  }
+  throw ValueError(text("device is '", name, "', expected 'cpu', 'cuda[:n]' or 'vulkan[:n]'"));
+}
+
+std::string Device::name() const {
+  const std::string_view family = family_of(*this).name;
+  const bool is_plain = index == kCurrent || *this == Device{};
+  return is_plain ? std::string(family) : text(family, ':', index);
+}
+
+Device resolve(Device device) {
+  const Family& family = family_of(device);
+  int count = 0;
+  try {
+    count = family.count();
+  } catch (const DeviceError& error) {
+    throw DeviceError(text("device ", device.name(), " is not usable: ", error.what()));
+  }
+  if (device.index == Device::kCurrent) device.index = family.current();
+  if (device.index < 0 || device.index >= count) {
+    throw DeviceError(text("device ", device.name(), " does not exist: there are ", count, " of its kind"));
+  }
+  return device;
+}
+
+Backend& backend_for(Device device) { return family_of(device).open(resolve(device).index); }
+
+std::vector<DeviceInfo> devices() { return survey().usable; }
+
+std::vector<MissingBackend> missing_backends() { return survey().missing; }
+
+void synchronize(Device device, Stream stream) { backend_for(device).synchronize(stream); }
+
+void order_streams(Device device, Stream earlier, Stream later) {
+  if (earlier != later) backend_for(device).order_streams(earlier, later);
+}
+
+void set_num_threads(int count) {
+  if (count < 1 || count > kMaxThreads) {
+    throw ValueError(text("set_num_threads: count is ", count, ", expected 1 to ", kMaxThreads));
+  }
+  cpu::set_thread_count(count);
+}
+
+int get_num_threads() { return cpu::thread_count(); }
+
+}  // namespace cascadekv

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "contract/arguments.h"
+
+namespace cascadekv::cpu {
+
+void append(const AppendArguments& arguments);
+
+}  // namespace cascadekv::cpu

@@ -1,0 +1,51 @@
+#include <cstring>
+#include <new>
+
+#include "backends/cpu/append.h"
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/executor.h"
+#include "backends/cpu/merge.h"
+#include "contract/text.h"
+
+namespace cascadekv::cpu {
+namespace {
+
+constexpr std::align_val_t kAlignment{64};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] DeviceInfo info() const override {
+    DeviceInfo info{{}, text(chosen_kernels().name, " kernels on ", thread_count(), " threads"), {}};
+    for (const Kernels* kernels : usable_kernels()) info.capabilities.emplace_back(kernels->name);
+    return info;
+  }
+
+  std::unique_ptr<Executor> create_executor(const Heads& heads) override {
+    return make_executor(chosen_kernels(), heads);
+  }
+  void merge(const MergeArguments& arguments, Stream /*stream*/) override {
+    cpu::merge(chosen_kernels(), arguments);
+  }
+  void merge_pair(const MergePairArguments& arguments, Stream /*stream*/) override {
+    cpu::merge_pair(chosen_kernels(), arguments);
+  }
+  void append(const AppendArguments& arguments, Stream /*stream*/) override { cpu::append(arguments); }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};
+  }
+  void copy(void* destination, const void* source, std::size_t bytes) override {
+    std::memcpy(destination, source, bytes);
+  }
+  void synchronize(Stream /*stream*/) override {}
+  void order_streams(Stream /*earlier*/, Stream /*later*/) override {}
+};
+
+}  // namespace
+
+Backend& open() {
+  static CpuBackend backend;
+  return backend;
+}
+
+}  // namespace cascadekv::cpu

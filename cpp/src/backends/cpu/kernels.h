@@ -1,0 +1,47 @@
+// The kernels of one instruction set.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "contract/arguments.h"
+#include "contract/partials.h"
+
+namespace cascadekv::cpu {
+
+/// Tiles of up to this many rows stream their keys, all heads together. Wider ones are matrix products.
+inline constexpr int32_t kMaxStreamingRows = 8;
+inline constexpr int32_t kMaxTileRows = 256;
+
+/// Everything that the tasks of one run share.
+struct Run {
+  const AttendArguments& arguments;
+  ScheduleView schedule;
+  Partials partials;
+};
+
+struct Kernels {
+  std::string_view name;
+  int32_t lanes;  ///< Floats in a vector.
+
+  /// One item, for every head slice.
+  void (*attend_streaming)(const Run& run, const WorkItem& item);
+  void (*attend_wide)(const Run& run, const Task& task);
+
+  /// target[i] += weight * source[i]
+  void (*accumulate)(float* target, const void* source, DType dtype, float weight, int32_t count);
+  /// target[i] = factor * source[i]
+  void (*narrow)(void* target, DType dtype, const float* source, float factor, int32_t count);
+};
+
+/// Those that this processor can run, best first.
+std::vector<const Kernels*> usable_kernels();
+
+/// The best, unless CASCADEKV_CPU_KERNELS names another.
+const Kernels& chosen_kernels();
+
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+
+}  // namespace cascadekv::cpu

@@ -1,0 +1,91 @@
+#include "backends/cpu/merge.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/elements.h"
+#include "backends/cpu/rows.h"
+#include "backends/cpu/thread_pool.h"
+#include "contract/softmax.h"
+
+namespace cascadekv::cpu {
+namespace {
+
+/// Less than this is not worth another thread.
+constexpr int64_t kElementsPerTask = 1 << 16;
+
+struct StoredState {
+  const void* out;
+  DType dtype;
+  float lse;  // In base 2.
+};
+
+/// Merges state_at(0) to state_at(count - 1) into one (row, head) of the result, having read them all.
+template <typename StateAt>
+void merge_one(const Kernels& kernels, const Destination& result, int32_t row, int32_t head, int32_t dim,
+               int64_t count, StateAt state_at) {
+  float peak = -kInfinity;
+  for (int64_t index = 0; index < count; ++index) peak = std::max(peak, state_at(index).lse);
+  const float shift = shift_for(peak);
+  std::array<float, kMaxHeadDim> values;
+  std::fill_n(values.begin(), dim, 0.0F);
+  double total = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    const StoredState state = state_at(index);
+    if (state.lse == -kInfinity) continue;
+    const float weight = std::exp2(state.lse - shift);
+    kernels.accumulate(values.data(), state.out, state.dtype, weight, dim);
+    total += weight;
+  }
+  write_result(kernels, result, row, head, dim, {values.data(), shift, static_cast<float>(total)});
+}
+
+template <typename Body>
+void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body body) {
+  const int64_t count = int64_t{rows} * heads;
+  const int64_t per_task = ceil_div(kElementsPerTask, std::max<int64_t>(1, elements_per_head));
+  parallel_for(ceil_div(count, per_task), [&](int64_t task) {
+    for (int64_t index = task * per_task; index < std::min(count, (task + 1) * per_task); ++index) {
+      body(static_cast<int32_t>(index / heads), static_cast<int32_t>(index % heads));
+    }
+  });
+}
+
+}  // namespace
+
+void merge(const Kernels& kernels, const MergeArguments& arguments) {
+  const bool is_ragged = arguments.listed != nullptr || arguments.indptr.data != nullptr;
+  const int64_t typical_sets = is_ragged ? ceil_div<int64_t>(arguments.sets, arguments.rows) : arguments.sets;
+  for_each_head(
+      arguments.rows, arguments.heads, typical_sets * arguments.dim, [&](int32_t index, int32_t head) {
+        if (!arguments.is_live(index)) return;
+        const SetRange range = arguments.range(index);
+        if (!range.is_valid) {
+          const std::array<float, kMaxHeadDim> zeros{};
+          write_result(kernels, arguments.result, range.row, head, arguments.dim, {zeros.data(), 0, kNaN});
+          return;
+        }
+        merge_one(kernels, arguments.result, range.row, head, arguments.dim, range.end - range.begin,
+                  [&](int64_t set) {
+                    const SetsView& values = arguments.values;
+                    const float lse = static_cast<const float*>(
+                        arguments.lse.data)[arguments.lse.offset(index, range.begin + set, head)];
+                    return StoredState{
+                        address(values, values.dtype, values.offset(index, range.begin + set, head)),
+                        values.dtype, incoming_lse(lse, arguments.lse_to_log2)};
+                  });
+      });
+}
+
+void merge_pair(const Kernels& kernels, const MergePairArguments& arguments) {
+  for_each_head(arguments.rows, arguments.heads, int64_t{2} * arguments.dim, [&](int32_t row, int32_t head) {
+    if (arguments.row_mask != nullptr && arguments.row_mask[row] == 0) return;
+    merge_one(kernels, arguments.result, row, head, arguments.dim, 2, [&](int64_t which) {
+      const StateView& state = which == 0 ? arguments.a : arguments.b;
+      return StoredState{row_address(state.out, row, head), state.out.dtype,
+                         incoming_lse(lse_at(state.lse, row, head), arguments.lse_to_log2)};
+    });
+  });
+}
+
+}  // namespace cascadekv::cpu

@@ -1,0 +1,57 @@
+// The scalar work around a task's arithmetic: who its rows are, what they see and where they go.
+#pragma once
+
+#include "backends/cpu/kernels.h"
+
+namespace cascadekv::cpu {
+
+/// One query for one head.
+struct Row {
+  TileQuery query;
+  int32_t head;
+};
+
+inline Row row_of(const Run& run, const Task& task, int32_t index) {
+  return {run.schedule.queries[task.item.first_query + index / task.slice.heads],
+          task.slice.first_head + index % task.slice.heads};
+}
+
+/// Keys [first, first + count) of an item.
+struct KeyBlock {
+  int32_t first;
+  int32_t count;
+};
+
+/// Where each key of a block is in K and V, for KV head 0.
+void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* k_offsets,
+                 int64_t* v_offsets);
+
+/// Whether edit_scores would change anything.
+inline bool needs_edit(const AttendArguments& arguments, const TileQuery& query, KeyBlock block) {
+  const int32_t end = block.first + block.count;
+  return arguments.softcap != 0 || query.visible_begin > block.first || query.visible_end < end ||
+         query.request_end - arguments.mask_columns < end;
+}
+
+/// Applies the softcap, the mask and the visible interval to one row's scaled scores, `stride` apart.
+void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock block, float* scores,
+                 int32_t stride);
+
+/// Values weighted by 2^(score - shift), whose weights add up to `total`.
+struct WeightedSum {
+  const float* values;
+  float shift;
+  float total;
+};
+
+/// Normalizes a row into its partial state, or into the output if the item is its only one.
+void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,
+                WeightedSum sum);
+
+void write_result(const Kernels& kernels, const Destination& result, int32_t row, int32_t head, int32_t dim,
+                  WeightedSum sum);
+
+/// This thread's memory for tiles, aligned to a cache line. It is valid until the thread's next call.
+float* thread_scratch(size_t floats);
+
+}  // namespace cascadekv::cpu

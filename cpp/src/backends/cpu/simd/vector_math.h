@@ -1,0 +1,111 @@
+// Arithmetic over a vector layer `Isa`, which provides:
+//   Floats, Ints, kLanes      compiler vector types, with their operators
+//   broadcast(float)          load(const T*) and store(T*, Floats), unaligned, for each element type
+//   multiply_add(a, b, c)     a * b + c
+//   store_sums(out, v[4])     the sum of each of four vectors
+#pragma once
+
+#include "backends/cpu/simd/prelude.h"
+
+namespace cascadekv::cpu {
+
+template <typename Isa>
+struct VectorMath : Isa {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  using Isa::broadcast, Isa::kLanes, Isa::load, Isa::multiply_add, Isa::store;
+
+  /// Passes over a NaN in `candidate`.
+  static Floats max(Floats peak, Floats candidate) { return candidate > peak ? candidate : peak; }
+
+  static float max_of(Floats values) {
+    float peak = values[0];
+    for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, values[lane]);
+    return peak;
+  }
+
+  static float sum_of(Floats values) {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+    return sum;
+  }
+
+  /// e^x for x <= 0, to 3e-7. NaN stays NaN. It is 0 well before subnormals, which are slow.
+  static Floats exp(Floats x) {
+    constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+    constexpr std::array kSeries{1.3264727e-3F, 9.6715126e-3F, 5.5507337e-2F,
+                                 2.4022242e-1F, 6.9314698e-1F, 1.0F};
+    const Floats rounded = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
+    const Floats fraction = multiply_add(x, broadcast(kLog2E), kRounder - rounded);
+    Floats power = broadcast(kSeries[0]);
+    for (size_t term = 1; term < kSeries.size(); ++term)
+      power = multiply_add(power, fraction, broadcast(kSeries[term]));
+    const auto two_to_whole = reinterpret_cast<Floats>((reinterpret_cast<Ints>(rounded) + 127U) << 23U);
+    return x < -64.0F ? Floats{} : power * two_to_whole;
+  }
+
+  /// Reads the `dim` channels of one key as floats, and zeroes the rest of the last vector.
+  template <typename Element>
+  static void widen(float* target, const Element* source, const PagesView& layout, int32_t dim) {
+    int32_t channel = 0;
+    if (layout.quad_stride == 4) {
+      for (; channel + kLanes <= dim; channel += kLanes) store(target + channel, load(source + channel));
+    }
+    for (; channel < dim; channel += kLanes) {
+      std::array<Element, kLanes> gathered{};
+      for (int32_t lane = 0; lane < kLanes && channel + lane < dim; lane += 4) {
+        const Element* quad = source + layout.channel_offset(channel + lane);
+        if (channel + lane + 4 <= dim) {
+          std::memcpy(&gathered[lane], quad, 4 * sizeof(Element));
+        } else {
+          std::copy_n(quad, dim - channel - lane, &gathered[lane]);
+        }
+      }
+      store(target + channel, load(gathered.data()));
+    }
+  }
+
+  /// Calls action(Element{}) for a floating dtype.
+  template <typename Action>
+  static void with_element(DType dtype, Action action) {
+    switch (dtype) {
+      case DType::float16: return action(Float16{});
+      case DType::bfloat16: return action(BFloat16{});
+      default: return action(float{});
+    }
+  }
+
+  static void accumulate(float* target, const void* source, DType dtype, float weight, int32_t count) {
+    with_element(dtype, [&]<typename Element>(Element) {
+      const auto* elements = static_cast<const Element*>(source);
+      int32_t index = 0;
+      for (; index + kLanes <= count; index += kLanes) {
+        store(target + index, multiply_add(load(elements + index), broadcast(weight), load(target + index)));
+      }
+      for (; index < count; ++index) target[index] += weight * to_float(elements[index]);
+    });
+  }
+
+  static void narrow(void* target, DType dtype, const float* source, float factor, int32_t count) {
+    with_element(dtype, [&]<typename Element>(Element) {
+      auto* elements = static_cast<Element*>(target);
+      int32_t index = 0;
+      for (; index + kLanes <= count; index += kLanes) store(elements + index, load(source + index) * factor);
+      for (; index < count; ++index) cpu::store(elements + index, source[index] * factor);
+    });
+  }
+
+  /// One row of q times the scale, padded with zeros to `padded` channels.
+  static void load_query(float* target, const AttendArguments& arguments, const Row& row, int32_t padded) {
+    std::fill_n(target, padded, 0.0F);
+    accumulate(target, row_address(arguments.q, row.query.row, row.head), arguments.q.dtype, arguments.scale,
+               arguments.cache.dim);
+  }
+
+  static void prefetch(const void* begin, size_t bytes) {
+    for (size_t offset = 0; offset < bytes; offset += 64)
+      __builtin_prefetch(static_cast<const char*>(begin) + offset, 0, 2);
+  }
+};
+
+}  // namespace cascadekv::cpu
