@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.25)
+project(cascadekv VERSION 0.1.0 LANGUAGES CXX)
+
+set(CASCADEKV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when nvcc is found")
+option(CASCADEKV_PYTHON "Build the Python extension" ${SKBUILD})
+option(CASCADEKV_TESTS "Build the C++ tests" OFF)
+option(CASCADEKV_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+function(cascadekv_warnings target)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${CASCADEKV_WERROR})
+endfunction()
+
+if(CASCADEKV_PYTHON)
+  include(third_party/python.cmake)
+endif()
+include(third_party/cuda.cmake)
+
+add_subdirectory(cpp)
+
+if(CASCADEKV_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,42 @@
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS src/api/*.cpp src/plan/*.cpp src/backends/cpu/*.cpp)
+add_library(cascadekv STATIC ${core_sources} src/backends/cpu/simd/portable.cpp)
+add_library(cascadekv::cascadekv ALIAS cascadekv)
+target_include_directories(cascadekv PUBLIC include PRIVATE src)
+target_compile_features(cascadekv PUBLIC cxx_std_20)
+target_link_libraries(cascadekv PUBLIC Threads::Threads)
+cascadekv_warnings(cascadekv)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(cascadekv PRIVATE src/backends/cpu/simd/avx2.cpp)
+endif()
+
+if(CASCADEKV_WITH_CUDA)
+  file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
+  file(GLOB cuda_common_kernels CONFIGURE_DEPENDS src/backends/cuda/kernels/*.cu src/backends/cuda/ampere/*.cu)
+  file(GLOB cuda_hopper_kernels CONFIGURE_DEPENDS src/backends/cuda/hopper/*.cu)
+  # Newer cards compile the compute_90 PTX, which unlike compute_80's takes part in dependent launches.
+  set_source_files_properties(${cuda_common_kernels} PROPERTIES COMPILE_OPTIONS
+    "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=sm_90;-gencode=arch=compute_90,code=compute_90")
+  set_source_files_properties(${cuda_hopper_kernels} PROPERTIES COMPILE_OPTIONS
+    "-gencode=arch=compute_90a,code=sm_90a")
+  target_sources(cascadekv PRIVATE ${cuda_host_sources} ${cuda_common_kernels} ${cuda_hopper_kernels})
+  target_include_directories(cascadekv SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(cascadekv PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_definitions(cascadekv PRIVATE CASCADEKV_WITH_CUDA)
+endif()
+
+if(CASCADEKV_PYTHON)
+  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+  nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
+  target_include_directories(_core SYSTEM PRIVATE ${dlpack_include})
+  target_link_libraries(_core PRIVATE cascadekv)
+  target_compile_definitions(_core PRIVATE CASCADEKV_VERSION="${PROJECT_VERSION}")
+  cascadekv_warnings(_core)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # Keeps the static CUDA runtime apart from a framework's.
+    target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  endif()
+  install(TARGETS _core LIBRARY DESTINATION cascadekv)
+endif()

@@ -1,0 +1,87 @@
+// Call contexts, devices and memory.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace cascadekv::python {
+namespace {
+
+using namespace nb::literals;
+
+/// (shape, dtype, device)
+nb::tuple summary_of(const Tensor& tensor) {
+  nb::list shape;
+  for (int axis = 0; axis < tensor.rank; ++axis) shape.append(tensor.shape[axis]);
+  return nb::make_tuple(nb::tuple(shape), name_of(tensor.dtype), tensor.device.name());
+}
+
+Array call_empty(const Context& context, const nb::tuple& sizes, Any dtype) {
+  std::vector<std::int64_t> shape;
+  for (const nb::handle size : sizes) shape.push_back(context.integer("a size in shape", size));
+  return {shape, context.dtype("dtype", dtype), context.required_device()};
+}
+
+Array call_to_device(Context& context, Any array) {
+  const Tensor source = context.tensor("array", array);
+  const nb::gil_scoped_release released;
+  return to_device(source, context.required_device());
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Array>(module, "Memory")
+      .def("summary", [](const Array& array) { return summary_of(array.tensor()); })
+      .def("dlpack_device",
+           [](const Array& array) {
+             const DLDevice device = to_dlpack(array.tensor().device);
+             return std::pair<int, int>(device.device_type, device.device_id);
+           })
+      .def("export", export_array)
+      .def("order_before", [](const Array& array, std::uintptr_t stream) {
+        order_streams(array.tensor().device, {}, to_stream(stream));
+      });
+
+  define(module, "empty", call_empty);
+  define(module, "to_device", call_to_device);
+}
+
+void bind_devices(nb::module_& module) {
+  module.def("devices", [] {
+    nb::list found;
+    for (const DeviceInfo& info : devices()) {
+      found.append(nb::make_tuple(info.device.name(), info.description, info.capabilities));
+    }
+    return found;
+  });
+  module.def("missing_backends", [] {
+    nb::list missing;
+    for (const MissingBackend& backend : missing_backends())
+      missing.append(nb::make_tuple(backend.name, backend.reason));
+    return missing;
+  });
+  module.def("current_stream", [](nb::handle type, int index) -> std::optional<std::uintptr_t> {
+    const DLPackExchangeAPI* api = exchange_api(type);
+    if (api == nullptr) return std::nullopt;
+    return reinterpret_cast<std::uintptr_t>(current_stream(*api, {DeviceKind::cuda, index}).handle);
+  });
+  module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("get_num_threads", get_num_threads);
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<Context>(module, "Context")
+      .def(nb::init<std::string, std::uintptr_t, bool, nb::handle>(), "call"_a, "stream"_a, "orders_inputs"_a,
+           "device"_a.none())
+      .def("summary", [](Context& context, const char* name, nb::handle array) {
+        return summary_of(context.tensor(name, array));
+      });
+  bind_memory(module);
+  bind_devices(module);
+}
+
+}  // namespace cascadekv::python

@@ -1,0 +1,158 @@
+#include "context.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+
+#include <algorithm>
+#include <tuple>
+
+namespace cascadekv::python {
+
+Context::Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device)
+    : call_(std::move(call)), placement_{.stream = to_stream(stream)}, orders_inputs_(orders_inputs) {
+  if (device.is_none()) return;
+  try {
+    placement_.device = Device::parse(nb::str(device).c_str());
+  } catch (const ValueError& error) {
+    throw ValueError(call_ + ": " + error.what());
+  }
+}
+
+Device Context::required_device() const {
+  if (!placement_.device)
+    throw ValueError(call_ + ": device is None, expected 'cpu', 'cuda[:n]' or 'vulkan[:n]'");
+  return *placement_.device;
+}
+
+Tensor Context::tensor(const char* name, nb::handle array) {
+  const std::optional<Tensor> direct = borrow_directly(name, array);
+  return direct ? *direct : borrow_capsule(name, array);
+}
+
+std::optional<Tensor> Context::optional_tensor(const char* name, nb::handle array) {
+  return array.is_none() ? std::nullopt : std::optional(tensor(name, array));
+}
+
+/// The fast way, for torch tensors outside autograd. Anything unusual is left to the other, which explains
+/// it.
+std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle array) const {
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  const DLPackExchangeAPI* api = exchange_api(array.type());
+  if (api == nullptr || !nb::getattr(array, requires_grad, nb::none()).is(Py_False)) return std::nullopt;
+  DLTensor borrowed{};
+  if (api->dltensor_from_py_object_no_sync(array.ptr(), &borrowed) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const Tensor view = view_of(name, borrowed);
+  if (orders_inputs_ && view.device.kind == DeviceKind::cuda) {
+    order_streams(view.device, current_stream(*api, view.device), placement_.stream);
+  }
+  return view;
+}
+
+Tensor Context::borrow_capsule(const char* name, nb::handle array) {
+  static const nb::handle lend =
+      nb::object(nb::module_::import_("cascadekv._frameworks").attr("lend")).release();
+  const auto [capsule, is_bfloat16, is_immutable, follows_streams] =
+      nb::cast<std::tuple<nb::object, bool, bool, bool>>(lend(
+          call_, name, array, reinterpret_cast<std::uintptr_t>(placement_.stream.handle), orders_inputs_));
+  std::optional<Unwrapped> lent = unwrap(capsule);
+  if (!lent) throw TypeError(call_ + ": " + name + ".__dlpack__ did not return a DLPack 1.x capsule");
+  if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
+    throw TypeError(call_ + ": " + name +
+                    " was copied by its own __dlpack__, expected an array to use in place");
+  }
+  capsules_.push_back(capsule);
+  if (is_bfloat16) lent->tensor.dtype.code = kDLBfloat;
+  Tensor view = view_of(name, lent->tensor);
+  view.read_only = is_immutable || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  if (!follows_streams) unordered_device_ = view.device;
+  return view;
+}
+
+Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
+  const std::optional<DType> dtype = dtype_from(tensor.dtype);
+  if (!dtype) {
+    throw TypeError(
+        call_ + ": " + name + " has dtype " + name_of(tensor.dtype) +
+        ", expected float16, bfloat16 or float32 for data, int32 or int64 for indices, or a bool mask");
+  }
+  const std::optional<Device> device = device_from(tensor.device);
+  if (!device) {
+    throw ValueError(call_ + ": " + name + " is on DLPack device type " +
+                     std::to_string(tensor.device.device_type) + ", expected host or CUDA memory");
+  }
+  if (tensor.ndim > Tensor::kMaxRank) {
+    throw ValueError(call_ + ": " + name + " has " + std::to_string(tensor.ndim) +
+                     " axes, expected at most " + std::to_string(Tensor::kMaxRank));
+  }
+  Tensor view = Tensor::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, *dtype,
+                                   std::span<const std::int64_t>(tensor.shape, tensor.ndim), *device);
+  if (tensor.strides != nullptr) std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
+  return view;
+}
+
+std::string Context::complaint(const char* name, nb::handle value, std::string_view expected) const {
+  return call_ + ": " + name + " is " + nb::repr(value).c_str() + ", expected " + std::string(expected);
+}
+
+std::int64_t Context::integer(const char* name, nb::handle value) const {
+  const nb::object index = nb::steal(PyBool_Check(value.ptr()) ? nullptr : PyNumber_Index(value.ptr()));
+  if (!index) {
+    PyErr_Clear();
+    throw TypeError(complaint(name, value, "an integer"));
+  }
+  std::int64_t result = 0;
+  if (!nb::try_cast(index, result)) throw ValueError(complaint(name, value, "an integer that fits 64 bits"));
+  return result;
+}
+
+std::optional<std::int64_t> Context::optional_integer(const char* name, nb::handle value) const {
+  return value.is_none() ? std::nullopt : std::optional(integer(name, value));
+}
+
+std::optional<double> Context::optional_real(const char* name, nb::handle value) const {
+  if (value.is_none()) return std::nullopt;
+  double result = 0;
+  if (!nb::try_cast(value, result)) throw TypeError(complaint(name, value, "a number"));
+  return result;
+}
+
+template <typename Exception, typename Option>
+Option Context::choice(const char* name, nb::handle value,
+                       std::initializer_list<std::pair<std::string_view, Option>> options) const {
+  if (std::string_view given; nb::try_cast(value, given)) {
+    for (const auto& [word, option] : options) {
+      if (word == given) return option;
+    }
+  }
+  std::string words;
+  for (const auto& option : options)
+    words += (words.empty() ? "'" : " or '") + std::string(option.first) + "'";
+  throw Exception(complaint(name, value, words));
+}
+
+DType Context::dtype(const char* name, nb::handle value) const {
+  const auto named = [](DType dtype) { return std::pair(cascadekv::name_of(dtype), dtype); };
+  return choice<TypeError>(name, value,
+                           {named(DType::float16), named(DType::bfloat16), named(DType::float32),
+                            named(DType::boolean), named(DType::int32), named(DType::int64)});
+}
+
+Layout Context::layout(nb::handle value) const {
+  return choice<ValueError, Layout>(
+      "layout", value, {{"NHD", Layout::nhd}, {"HND", Layout::hnd}, {"packed4", Layout::packed4}});
+}
+
+LseBase Context::lse_base(nb::handle value) const {
+  return choice<ValueError, LseBase>("lse_base", value, {{"e", LseBase::e}, {"2", LseBase::two}});
+}
+
+Share Context::share(nb::handle value) const {
+  return choice<ValueError, Share>(
+      "share", value, {{"auto", Share::automatic}, {"always", Share::always}, {"off", Share::off}});
+}
+
+}  // namespace cascadekv::python

@@ -1,0 +1,64 @@
+// Turns the Python arguments of one call into the core's, and keeps borrowed arrays alive meanwhile.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cascadekv/cascadekv.h"
+#include "dlpack.h"
+
+namespace cascadekv::python {
+
+inline Stream to_stream(std::uintptr_t handle) {
+  return {reinterpret_cast<void*>(handle)};
+}  // NOLINT(performance-no-int-to-ptr)
+
+class Context {
+ public:
+  /// `orders_inputs`: the stream was not the caller's choice, so each array's framework is ordered before it.
+  Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device);
+
+  [[nodiscard]] const Placement& placement() const { return placement_; }
+  [[nodiscard]] Device required_device() const;
+
+  Tensor tensor(const char* name, nb::handle array);
+  std::optional<Tensor> optional_tensor(const char* name, nb::handle array);
+
+  [[nodiscard]] std::int64_t integer(const char* name, nb::handle value) const;
+  [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name, nb::handle value) const;
+  [[nodiscard]] std::optional<double> optional_real(const char* name, nb::handle value) const;
+  [[nodiscard]] DType dtype(const char* name, nb::handle value) const;
+  [[nodiscard]] Layout layout(nb::handle value) const;
+  [[nodiscard]] LseBase lse_base(nb::handle value) const;
+  [[nodiscard]] Share share(nb::handle value) const;
+
+  /// Runs device work without the GIL. Waits for it if an array's owner could reuse the memory meanwhile.
+  template <typename Work>
+  void launch(Work work) const {
+    const nb::gil_scoped_release released;
+    work();
+    if (unordered_device_) synchronize(*unordered_device_, placement_.stream);
+  }
+
+ private:
+  [[nodiscard]] std::string complaint(const char* name, nb::handle value, std::string_view expected) const;
+  template <typename Exception, typename Option>
+  Option choice(const char* name, nb::handle value,
+                std::initializer_list<std::pair<std::string_view, Option>> options) const;
+
+  std::optional<Tensor> borrow_directly(const char* name, nb::handle array) const;
+  Tensor borrow_capsule(const char* name, nb::handle array);
+  [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;
+
+  std::string call_;
+  Placement placement_;
+  bool orders_inputs_;
+  std::vector<nb::object> capsules_;
+  std::optional<Device> unordered_device_;
+};
+
+}  // namespace cascadekv::python

@@ -1,0 +1,127 @@
+#include "dlpack.h"
+
+#include <array>
+#include <memory>
+#include <type_traits>
+
+namespace cascadekv::python {
+namespace {
+
+constexpr std::array<std::pair<DType, DLDataTypeCode>, 6> kTypeCodes{{{DType::float16, kDLFloat},
+                                                                      {DType::bfloat16, kDLBfloat},
+                                                                      {DType::float32, kDLFloat},
+                                                                      {DType::boolean, kDLBool},
+                                                                      {DType::int32, kDLInt},
+                                                                      {DType::int64, kDLInt}}};
+
+template <typename Managed>
+constexpr const char* kCapsuleName =
+    std::is_same_v<Managed, DLManagedTensor> ? "dltensor" : "dltensor_versioned";
+
+template <typename Managed>
+Managed* held_by(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, kCapsuleName<Managed>) == 0) return nullptr;
+  return static_cast<Managed*>(PyCapsule_GetPointer(capsule, kCapsuleName<Managed>));
+}
+
+template <typename Managed>
+nb::object export_as(const Array& array, bool as_bits) {
+  struct Export {
+    Array array;
+    Tensor tensor;
+    Managed managed{};
+  };
+  auto owner = std::make_unique<Export>(Export{array, array.tensor()});
+  Tensor& tensor = owner->tensor;
+  DLDataType dtype{kDLUInt, static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
+  for (const auto& [known, code] : kTypeCodes) {
+    if (known == tensor.dtype && !as_bits) dtype.code = code;
+  }
+  Managed& managed = owner->managed;
+  managed.dl_tensor = {tensor.data,
+                       to_dlpack(tensor.device),
+                       tensor.rank,
+                       dtype,
+                       tensor.shape.data(),
+                       tensor.strides.data(),
+                       0};
+  managed.manager_ctx = owner.get();
+  managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) managed.version = {1, 0};
+
+  // A consumer renames the capsule, and from then on calls the deleter itself.
+  PyObject* capsule = PyCapsule_New(&managed, kCapsuleName<Managed>, [](PyObject* self) {
+    if (auto* unconsumed = held_by<Managed>(self)) unconsumed->deleter(unconsumed);
+  });
+  if (capsule == nullptr) throw nb::python_error();
+  [[maybe_unused]] const Export* now_the_capsules = owner.release();
+  return nb::steal(capsule);
+}
+
+}  // namespace
+
+std::optional<DType> dtype_from(DLDataType dtype) {
+  for (const auto& [known, code] : kTypeCodes) {
+    if (dtype.code == code && dtype.bits == 8 * size_of(known) && dtype.lanes == 1) return known;
+  }
+  return std::nullopt;
+}
+
+std::string name_of(DLDataType dtype) {
+  const std::string bits = std::to_string(dtype.bits);
+  switch (dtype.code) {
+    case kDLInt: return "int" + bits;
+    case kDLUInt: return "uint" + bits;
+    case kDLComplex: return "complex" + bits;
+    default: return "float" + bits;
+  }
+}
+
+std::optional<Device> device_from(DLDevice device) {
+  switch (device.device_type) {
+    case kDLCPU:
+    case kDLCUDAHost: return Device{};
+    case kDLCUDA:
+    case kDLCUDAManaged: return Device{DeviceKind::cuda, device.device_id};
+    default: return std::nullopt;
+  }
+}
+
+DLDevice to_dlpack(Device device) {
+  return {device.kind == DeviceKind::cuda ? kDLCUDA : kDLCPU, device.index};
+}
+
+std::optional<Unwrapped> unwrap(nb::handle capsule) {
+  if (const auto* managed = held_by<DLManagedTensorVersioned>(capsule.ptr())) {
+    if (managed->version.major != DLPACK_MAJOR_VERSION) return std::nullopt;
+    return Unwrapped{managed->dl_tensor, managed->flags};
+  }
+  if (const auto* managed = held_by<DLManagedTensor>(capsule.ptr())) return Unwrapped{managed->dl_tensor, 0};
+  return std::nullopt;
+}
+
+const DLPackExchangeAPI* exchange_api(nb::handle type) {
+  static const nb::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  constexpr const char* kName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, attribute, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  const bool is_usable =
+      api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync != nullptr;
+  return is_usable ? api : nullptr;
+}
+
+Stream current_stream(const DLPackExchangeAPI& api, Device device) {
+  Stream stream;
+  if (api.current_work_stream(to_dlpack(device).device_type, device.index, &stream.handle) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+nb::object export_array(const Array& array, bool is_versioned, bool as_bits) {
+  return is_versioned ? export_as<DLManagedTensorVersioned>(array, as_bits)
+                      : export_as<DLManagedTensor>(array, as_bits);
+}
+
+}  // namespace cascadekv::python

@@ -1,0 +1,37 @@
+// Translation between DLPack and the core's types.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "cascadekv/array.h"
+
+namespace cascadekv::python {
+
+namespace nb = nanobind;
+
+std::optional<DType> dtype_from(DLDataType dtype);
+std::optional<Device> device_from(DLDevice device);
+DLDevice to_dlpack(Device device);
+/// For messages about a dtype that the core does not have.
+std::string name_of(DLDataType dtype);
+
+/// What a capsule from __dlpack__ holds. The capsule stays unconsumed, so it still owns the tensor.
+struct Unwrapped {
+  DLTensor tensor;
+  std::uint64_t flags;
+};
+std::optional<Unwrapped> unwrap(nb::handle capsule);
+
+/// The C exchange table of an array type, if it has one that this build understands.
+const DLPackExchangeAPI* exchange_api(nb::handle type);
+/// The current stream of the framework behind that table.
+Stream current_stream(const DLPackExchangeAPI& api, Device device);
+
+/// A capsule that shares the array's memory. `as_bits` presents the elements as unsigned integers.
+nb::object export_array(const Array& array, bool is_versioned, bool as_bits);
+
+}  // namespace cascadekv::python

@@ -1,0 +1,32 @@
+#include "bindings.h"
+
+namespace cascadekv::python {
+namespace {
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<DeviceError> device_error(module, "DeviceError", PyExc_RuntimeError);
+  device_error.attr("__module__") = "cascadekv";
+  device_error.attr("__doc__") = "A device's driver is missing or has failed.";
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    } catch (const ValueError& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    } catch (const MemoryError& error) {
+      PyErr_SetString(PyExc_MemoryError, error.what());
+    }
+  });
+}
+
+}  // namespace
+}  // namespace cascadekv::python
+
+NB_MODULE(_core, module) {
+  module.attr("version") = CASCADEKV_VERSION;
+  cascadekv::python::bind_errors(module);
+  cascadekv::python::bind_runtime(module);
+  cascadekv::python::bind_states(module);
+  cascadekv::python::bind_attention(module);
+}

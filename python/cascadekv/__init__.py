@@ -1,0 +1,39 @@
+"""Shared-prefix attention from an ordinary page table, on CPU and CUDA."""
+
+from . import _core, reference
+from ._append import append_kv
+from ._array import Array, empty, to_device
+from ._attention import Plan, attention, paged_attention, plan
+from ._core import DeviceError
+from ._description import Description, Node
+from ._devices import Device, devices, get_num_threads, set_num_threads
+from ._merge import merge_state, merge_state_in_place, merge_states
+from ._tables import Level, PageTable
+from ._types import State
+
+__version__ = _core.version
+
+__all__ = [
+    "Array",
+    "Description",
+    "Device",
+    "DeviceError",
+    "Level",
+    "Node",
+    "PageTable",
+    "Plan",
+    "State",
+    "append_kv",
+    "attention",
+    "devices",
+    "empty",
+    "get_num_threads",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "paged_attention",
+    "plan",
+    "reference",
+    "set_num_threads",
+    "to_device",
+]

@@ -1,0 +1,31 @@
+"""Which devices are usable, and how many threads the CPU takes."""
+
+import operator
+from typing import NamedTuple
+
+from . import _core
+
+
+class Device(NamedTuple):
+    name: str
+    """What to pass as `device=`, such as "cuda:0"."""
+    description: str
+    capabilities: tuple[str, ...]
+    """The kernel families that it can run, best first."""
+
+
+def devices() -> list[Device]:
+    """The usable devices, the CPU first. `python -m cascadekv info` says why any others are missing."""
+    return [Device(name, description, tuple(kernels)) for name, description, kernels in _core.devices()]
+
+
+def set_num_threads(count: int) -> None:
+    """Sets the threads of CPU calls, the caller's included. The default is the size of the affinity mask.
+
+    A plan is balanced for the count at the time of its last `plan` or `update`.
+    """
+    _core.set_num_threads(operator.index(count))
+
+
+def get_num_threads() -> int:
+    return _core.get_num_threads()

@@ -1,0 +1,64 @@
+"""Names for what the public functions take and return."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+import numpy as np
+
+#: Any DLPack array: NumPy, torch, CuPy, JAX or `Array`.
+Tensor: TypeAlias = Any
+#: A list, or an array of any integer type on any device.
+Integers: TypeAlias = Sequence[int] | Any
+#: A name such as "float16", or a NumPy or torch dtype.
+DTypeLike: TypeAlias = Any
+#: "cpu" or "cuda[:n]", or a torch device.
+DeviceLike: TypeAlias = Any
+#: A torch or CuPy stream, or a raw CUDA stream handle.
+StreamLike: TypeAlias = Any
+
+Layout: TypeAlias = Literal["NHD", "HND", "packed4"]
+LseBase: TypeAlias = Literal["e", "2"]
+Share: TypeAlias = Literal["auto", "always", "off"]
+
+
+class State(NamedTuple):
+    """Attention over some keys, in a form that merges exactly with attention over others.
+
+    The empty state `(0, -inf)` is the result over no key, and the identity of every merge.
+    """
+
+    out: Tensor
+    """The normalized output, `[rows, heads, dim]`."""
+    lse: Tensor
+    """The float32 log-sum-exp of the scaled scores, `[rows, heads]`."""
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments that every form of attention takes. `Plan.run` explains them."""
+
+    layout: Layout
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    mask: Tensor | None
+    return_lse: bool
+    lse_base: LseBase
+    out: Tensor | State | None
+    out_dtype: DTypeLike | None
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    """The plain name of a dtype. Whoever uses the name decides whether it is allowed."""
+    if isinstance(dtype, type) and (issubclass(dtype, np.generic) or hasattr(dtype, "dtype")):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package; install it") from error
+    return np.dtype(ml_dtypes.bfloat16)
