@@ -1,0 +1,70 @@
+"""The device's read bandwidth and matrix throughput, measured in the same run as the cells."""
+
+import sys
+
+import numpy as np
+import torch
+
+from .contest import describe_failure
+from .results import Ceilings
+from .timing import Step, medians
+
+_READ_KERNEL = r"""
+extern "C" __global__ void read_all(const uint4* words, long long count, unsigned* sink) {
+  const long long threads = (long long)gridDim.x * blockDim.x;
+  unsigned bits = 0;
+#pragma unroll 8
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) {
+    const uint4 word = __ldcs(words + i);
+    bits |= (word.x ^ word.y) + (word.z ^ word.w);
+  }
+  if (bits == 1) *sink = bits;  // Keeps the loads alive.
+}
+"""
+_BLOCKS_PER_SM, _BLOCK_THREADS = 4, 512
+_ROUNDS = 5
+
+
+def measure_ceilings(device: str, dtype: str) -> Ceilings:
+    """The matrix rate is for `dtype` on a GPU. On the CPU it is for float32, in which all dtypes compute."""
+    if device == "cpu":
+        return Ceilings(_read_rate(device, 256 << 20), _matrix_rate(device, torch.float32, 1024))
+    return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
+
+
+def _read_rate(device: str, size: int) -> float:
+    data = torch.rand(size // 4, device=device)
+    readers: dict[str, Step] = {"sum": lambda _: data.sum()}
+    if device == "cpu":
+        matrix = data.view(-1, 4096)
+        readers["matrix-vector"] = lambda _: matrix @ matrix[0]
+    else:
+        try:
+            readers["kernel"] = _bare_reader(data)
+        except Exception as error:
+            print(
+                f"No CuPy read kernel, so torch sets the ceiling: {describe_failure(error)}", file=sys.stderr
+            )
+    return size / min(medians(readers, 2, device, _ROUNDS).values()) * 1e6
+
+
+def _bare_reader(data: torch.Tensor) -> Step:
+    import cupy
+
+    kernel = cupy.RawKernel(_READ_KERNEL, "read_all")
+    sink = torch.zeros(1, dtype=torch.int32, device=data.device)
+    blocks = torch.cuda.get_device_properties(data.device).multi_processor_count * _BLOCKS_PER_SM
+
+    def read(_: int) -> None:
+        arguments = (np.uint64(data.data_ptr()), np.int64(data.nbytes // 16), np.uint64(sink.data_ptr()))
+        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+            kernel((blocks,), (_BLOCK_THREADS,), arguments)
+
+    read(0)
+    return read
+
+
+def _matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
+    left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
+    times = medians({"gemm": lambda _: torch.mm(left, right, out=out)}, 2, device, _ROUNDS)
+    return 2 * size**3 / times["gemm"] * 1e6

@@ -1,0 +1,20 @@
+"""What every part of a run needs to know."""
+
+from dataclasses import dataclass
+
+from .results import Ceilings
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    dtypes: tuple[str, ...]
+    """The first is compared with the peers. The others time only ours, beside it."""
+    ceilings: Ceilings
+    peers: bool = True
+    widen_flashinfer: bool = False
+    """Whether FlashInfer also runs outside float16 at dim 128. Each other form compiles for minutes."""
+
+    def uses_flashinfer(self, dim: int) -> bool:
+        is_usual = (self.dtypes[0], dim) == ("float16", 128)
+        return self.peers and self.device != "cpu" and (is_usual or self.widen_flashinfer)
