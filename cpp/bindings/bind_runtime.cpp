@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <new>
+
 #include "bindings.h"
 
 namespace cascadekv::python {
@@ -19,16 +21,35 @@ nb::tuple summary_of(const Tensor& tensor) {
   return nb::make_tuple(nb::tuple(shape), name_of(tensor.dtype), tensor.device.name());
 }
 
+/// An Array's own errors cannot know which call is making it.
+template <typename Make>
+Array make_array(const std::string& call, Make make) {
+  try {
+    return make();
+  } catch (const ValueError& error) {
+    throw ValueError(call + ": " + error.what());
+  } catch (const DeviceError& error) {
+    throw DeviceError(call + ": " + error.what());
+  } catch (const MemoryError& error) {
+    throw MemoryError(call + ": " + error.what());
+  } catch (const std::bad_alloc&) {
+    throw MemoryError(call + ": the host has too little memory for an array of that shape");
+  }
+}
+
 Array call_empty(const Context& context, const nb::tuple& sizes, Any dtype) {
   std::vector<std::int64_t> shape;
   for (const nb::handle size : sizes) shape.push_back(context.integer("a size in shape", size));
-  return {shape, context.dtype("dtype", dtype), context.required_device()};
+  const DType element = context.dtype("dtype", dtype);
+  const Device device = context.required_device();
+  return make_array("empty", [&] { return Array(shape, element, device); });
 }
 
 Array call_to_device(Context& context, Any array) {
   const Tensor source = context.tensor("array", array);
+  const Device device = context.required_device();
   const nb::gil_scoped_release released;
-  return to_device(source, context.required_device());
+  return make_array("to_device", [&] { return to_device(source, device); });
 }
 
 void bind_memory(nb::module_& module) {

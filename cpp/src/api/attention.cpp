@@ -5,7 +5,6 @@
 
 #include "api/attend_arguments.h"
 #include "api/cache_view.h"
-#include "api/registry.h"
 #include "plan/planner.h"
 
 namespace cascadekv {
@@ -81,7 +80,7 @@ struct Plan::Body {
 
 Plan::Plan(const Batch& batch, const HeadShape& heads, Device device, const PlanOptions& options,
            Stream stream) {
-  const Call call("plan", resolve(device), "the plan");
+  const Call call("plan", resolve_for("plan", device), "the plan");
   body_ = std::make_unique<Body>(call, heads, options);
   body_->plan.load(call, batch, stream);
 }

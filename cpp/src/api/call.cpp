@@ -38,7 +38,7 @@ Call::Call(std::string_view name, Argument anchor, const Placement& placement)
   if (!placement.device) return;
   const Device asked = *placement.device;
   if (asked.kind == device_.kind && (asked.index == Device::kCurrent || asked.index == device_.index)) return;
-  fail("device is ", resolve(asked).name(), ", but ", anchor.name, " is on ", device_.name(),
+  fail("device is ", resolve_for(name, asked).name(), ", but ", anchor.name, " is on ", device_.name(),
        "; move the arrays or leave device out");
 }
 
@@ -97,6 +97,14 @@ IndexView Call::indices(Argument argument, const Axes& axes) const {
   dtype(argument, {DType::int32, DType::int64});
   input(argument, axes);
   return {argument.tensor.data, argument.tensor.dtype == DType::int64};
+}
+
+Device resolve_for(std::string_view call, Device device) {
+  try {
+    return resolve(device);
+  } catch (const DeviceError& error) {
+    throw DeviceError(text(call, ": ", error.what()));
+  }
 }
 
 RowsView rows_view(const Tensor& tensor, bool is_batched, bool has_heads) {

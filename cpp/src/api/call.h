@@ -83,6 +83,9 @@ class Call {
   Device device_;
 };
 
+/// `resolve`, with the name of the call in its error.
+Device resolve_for(std::string_view call, Device device);
+
 /// The stride of an axis, or 0 if it has a single index and so may claim any stride.
 inline int64_t stride_of(const Tensor& tensor, int axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
