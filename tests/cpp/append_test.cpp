@@ -1,0 +1,94 @@
+// append_kv, against the same stores made one by one on the host.
+#include "support/device_test.h"
+
+namespace cascadekv::test {
+namespace {
+
+constexpr int64_t kHeads = 3;
+constexpr int64_t kPages = 4;
+constexpr int64_t kPageSize = 5;
+constexpr int64_t kSlots = kPages * kPageSize;
+
+struct Form {
+  const char* name;
+  Layout layout;
+  bool is_paged;
+
+  [[nodiscard]] Shape shape(int64_t dim, bool is_key) const {
+    if (layout == Layout::packed4) {
+      return is_key ? Shape{kHeads, dim / 4, kSlots, 4} : Shape{kHeads, kSlots, dim / 4, 4};
+    }
+    const int64_t slots = is_paged ? kPageSize : kSlots;
+    Shape shape = layout == Layout::nhd ? Shape{slots, kHeads, dim} : Shape{kHeads, slots, dim};
+    if (is_paged) shape.insert(shape.begin(), kPages);
+    return shape;
+  }
+
+  /// `token` is [heads, dim].
+  void store(const Tensor& cache, bool is_key, int64_t slot, const Tensor& token) const {
+    if (layout == Layout::packed4) {
+      assign(select(cache, is_key ? 2 : 1, slot), reshaped(token, {kHeads, token.shape[1] / 4, 4}));
+    } else {
+      const Tensor page = is_paged ? select(cache, 0, slot / kPageSize) : cache;
+      assign(select(page, layout == Layout::nhd ? 0 : 1, is_paged ? slot % kPageSize : slot), token);
+    }
+  }
+};
+
+class Append : public DeviceTest {
+ protected:
+  void check(const Form& form, DType dtype, int64_t dim, DType slot_dtype) {
+    SCOPED_TRACE(testing::Message() << form.name << ", " << name_of(dtype) << ", dim " << dim);
+    Values slots{7, -1, 0, kSlots - 1, kSlots, 12, -9, 5};
+    if (slot_dtype == DType::int64) slots.push_back(0x1p32 + 3);
+    const Buffer k_cache = random.normal(form.shape(dim, true), dtype);
+    const Buffer v_cache = random.normal(form.shape(dim, false), dtype);
+    const Buffer packed = random.normal({std::ssize(slots), 2, kHeads, dim}, dtype);
+
+    const Buffer k_placed = copy_to(k_cache, device);
+    const Buffer v_placed = copy_to(v_cache, device);
+    const Buffer tokens = moved_to(packed, device);
+    append_kv(k_placed, v_placed, select(tokens, 1, 0), select(tokens, 1, 1),
+              array_of(slots, {std::ssize(slots)}, slot_dtype, device), form.layout);
+
+    for (int64_t token = 0; token < std::ssize(slots); ++token) {
+      const auto slot = static_cast<int64_t>(slots[token]);
+      if (slot < 0 || slot >= kSlots) continue;
+      form.store(k_cache, true, slot, select(select(packed, 0, token), 0, 0));
+      form.store(v_cache, false, slot, select(select(packed, 0, token), 0, 1));
+    }
+    EXPECT_TRUE(same_bits(k_placed, k_cache));
+    EXPECT_TRUE(same_bits(v_placed, v_cache));
+  }
+};
+
+CASCADEKV_INSTANTIATE(Small, Append, on_each_family());
+
+TEST_P(Append, WritesItsSlotsAndSkipsBadOnes) {
+  for (const Form& form : {Form{"paged NHD", Layout::nhd, true}, Form{"paged HND", Layout::hnd, true},
+                           Form{"dense NHD", Layout::nhd, false}, Form{"dense HND", Layout::hnd, false},
+                           Form{"packed4", Layout::packed4, false}}) {
+    check(form, DType::float16, 128, DType::int32);
+    check(form, DType::bfloat16, form.layout == Layout::packed4 ? 4 : 7, DType::int64);
+    check(form, DType::float32, 20, DType::int64);
+  }
+}
+
+TEST_P(Append, RefusedCallsWriteNothing) {
+  const Buffer before = random.normal({kPages, kPageSize, kHeads, 8}, DType::float16);
+  const Buffer keys = copy_to(before, device);
+  const Buffer values = copy_to(before, device);
+  const Buffer token = filled(1, {1, kHeads, 8}, DType::float16, device);
+  const Buffer slot = filled(0, {1}, DType::int32, device);
+  EXPECT_THROW(append_kv(keys, read_only(values), token, token, slot), ValueError);
+  EXPECT_THROW(append_kv(keys, values, token, token.slice(1, 0, 2), slot), ValueError);
+  EXPECT_THROW(append_kv(keys, values, token, token, filled(0, {2}, DType::int32, device)), ValueError);
+  EXPECT_THROW(append_kv(keys, values, token, filled(1, {1, kHeads, 8}, DType::float32, device), slot),
+               TypeError);
+  EXPECT_THROW(append_kv(keys, values, token, token, filled(0, {1}, DType::float32, device)), TypeError);
+  EXPECT_TRUE(same_bits(keys, before));
+  EXPECT_TRUE(same_bits(values, before));
+}
+
+}  // namespace
+}  // namespace cascadekv::test

@@ -1,0 +1,57 @@
+// Runs a test on each device, and on each of a device's kernel families.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "support/cases.h"
+#include "support/random.h"
+
+namespace cascadekv::test {
+
+struct Case {
+  std::string device;  ///< "cpu" or "cuda".
+  std::string family;  ///< Empty leaves the choice to the library.
+  std::string label;
+  Section cell;
+
+  [[nodiscard]] std::string name() const;
+  friend std::ostream& operator<<(std::ostream& stream, const Case& test) { return stream << test.name(); }
+};
+
+/// The cells of a matrix on each device. Unless CASCADEKV_TEST_FULL is set, the CPU runs those that
+/// `on_cpu` returns, which may be smaller than they came. An absent device gets one case, to report it.
+using CpuSubset = std::optional<Section> (*)(const Section& cell);
+std::vector<Case> matrix_on_each_device(std::string_view section_name, CpuSubset on_cpu = nullptr);
+
+/// These run under each kernel family of each device.
+std::vector<Case> matrix_on_each_family(std::string_view section_name);
+std::vector<Case> sections_on_each_family(std::string_view name_prefix);
+std::vector<Case> on_each_family();
+
+class DeviceTest : public testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  [[nodiscard]] static const Section& cell() { return GetParam().cell; }
+  /// Whether the oracle can afford every element of a result that takes `flops` to compute.
+  [[nodiscard]] bool can_check_all(double flops) const;
+
+  Device device;
+  Random random{GetParam().label};  ///< Every device gets the same data.
+
+ private:
+  std::string forced_variable_;
+  std::optional<std::string> previous_value_;
+};
+
+}  // namespace cascadekv::test
+
+#define CASCADEKV_INSTANTIATE(prefix, suite, cases)                 \
+  INSTANTIATE_TEST_SUITE_P(prefix, suite, testing::ValuesIn(cases), \
+                           [](const auto& test) { return test.param.name(); })
