@@ -69,6 +69,16 @@ void bind_memory(nb::module_& module) {
   define(module, "to_device", call_to_device);
 }
 
+void call_set_num_threads(const nb::int_& count) {
+  int threads = 0;
+  if (!nb::try_cast(count, threads)) {
+    throw ValueError(std::string("set_num_threads: count is ") + nb::repr(count).c_str() +
+                     ", expected an integer that fits 32 bits");
+  }
+  const nb::gil_scoped_release released;
+  set_num_threads(threads);
+}
+
 void bind_devices(nb::module_& module) {
   module.def("devices", [] {
     nb::list found;
@@ -88,7 +98,7 @@ void bind_devices(nb::module_& module) {
     if (api == nullptr) return std::nullopt;
     return reinterpret_cast<std::uintptr_t>(current_stream(*api, {DeviceKind::cuda, index}).handle);
   });
-  module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("set_num_threads", call_set_num_threads);
   module.def("get_num_threads", get_num_threads);
 }
 
