@@ -1,7 +1,7 @@
 """The `device` parameter, and which tests run on which device.
 
 A test that takes `device` or `data` runs on "cpu" and "cuda" under every kernel family of each, unless it is
-marked otherwise. CASCADEKV_TEST_REQUIRE=cuda (a comma list) turns an absent device from a skip into a failure.
+marked otherwise. CASCADEKV_TEST_REQUIRE=cuda (a comma list) makes an absent device a failure, not a skip.
 CASCADEKV_TEST_FULL=1 runs every cell of the matrices on the CPU, as a GPU always does.
 """
 

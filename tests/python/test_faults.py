@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import steps
 from support.accuracy import expect_rows, same_bits
+from support.streams import capture
 
 
 def test_requests_of_no_tokens(data):
@@ -128,11 +129,7 @@ def host_timer(run):
 
 def gpu_timer(run):
     """Times the second of two replays, so that the GPU never waits for the host inside the interval."""
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(10):
-            run()
+    graph, _ = capture(lambda: [run() for _ in range(10)])
 
     def seconds():
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

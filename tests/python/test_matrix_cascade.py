@@ -81,7 +81,7 @@ class Cascade:
         return tuple(x.unflatten(0, self.q.shape[:2])[requests, :, heads].flatten(0, 1) for x in state)
 
     def move_into_pages(self):
-        """Fills shuffled HND pages, freeing the dense suffixes. Returns the pools and the two block tables."""
+        """Fills shuffled HND pages, freeing the dense suffixes. Returns the pools and two block tables."""
         cell, size = self.cell, self.cell.page_size
         common, used = cell.prefix // size, (cell.prefix + cell.batch * cell.suffix) // size
         ids = self.data.rng.permutation(used + 5)

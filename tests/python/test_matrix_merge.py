@@ -26,7 +26,7 @@ def lse_of(data, kind, set_indices, heads):
 
 
 def check_routes(data, routes, sets_of, rows, elements):
-    """`sets_of(row)` gives the states that a row merges. Outside the subset, a big cell's rows are sampled."""
+    """`sets_of(row)` gives the states that a row merges. Outside the subset, a big cell is sampled."""
     chosen, heads = range(rows), slice(None)
     if elements > UNSAMPLED_ELEMENTS and not machine.takes_subset(data.device):
         chosen, heads = sorted({0, int(data.rng.integers(rows)), rows - 1}), slice(None, None, 10)

@@ -1,4 +1,4 @@
-"""The oracle itself, against loops that follow the definitions one key at a time; and the checks built on it."""
+"""The oracle, against loops that follow the definitions key by key, and the checks built on it."""
 
 import math
 

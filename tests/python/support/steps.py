@@ -112,6 +112,6 @@ def decode(data, **options):
 
 
 def mixed(data, **options):
-    """Decoding, idle and appending requests in one causal batch. The last one's queries reach into the prefix."""
+    """Decoding, idle and appending requests, all causal. The last one's queries reach into the prefix."""
     options = {"q_lens": [1, 1, 0, 45, 3, 9], "causal": True} | options
     return shared_prefix(data, 288, [0, 21, 37, 150, 16, 4], **options)
