@@ -13,7 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(CASCADEKV_WITH_CUDA)
-  file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
+  file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp src/backends/cuda/hopper/*.cpp)
   file(GLOB cuda_common_kernels CONFIGURE_DEPENDS src/backends/cuda/kernels/*.cu src/backends/cuda/ampere/*.cu)
   file(GLOB cuda_hopper_kernels CONFIGURE_DEPENDS src/backends/cuda/hopper/*.cu)
   # Newer cards compile the compute_90 PTX, which unlike compute_80's takes part in dependent launches.
@@ -23,7 +23,7 @@ if(CASCADEKV_WITH_CUDA)
     "-gencode=arch=compute_90a,code=sm_90a")
   target_sources(cascadekv PRIVATE ${cuda_host_sources} ${cuda_common_kernels} ${cuda_hopper_kernels})
   target_include_directories(cascadekv SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(cascadekv PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_options(cascadekv PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -prec-div=false>)
   target_compile_definitions(cascadekv PRIVATE CASCADEKV_WITH_CUDA)
 endif()
 

@@ -118,6 +118,9 @@ struct MergeArguments {
   IndexView live_rows;
   Destination result;
 
+  [[nodiscard]] int64_t typical_sets() const {
+    return listed != nullptr || indptr.data != nullptr ? ceil_div<int64_t>(sets, rows) : sets;
+  }
   [[nodiscard]] CASCADEKV_HOST_DEVICE bool is_live(int32_t index) const {
     return live_rows.data == nullptr || index < live_rows[0];
   }

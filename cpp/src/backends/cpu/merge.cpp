@@ -54,10 +54,9 @@ void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body 
 }  // namespace
 
 void merge(const Kernels& kernels, const MergeArguments& arguments) {
-  const bool is_ragged = arguments.listed != nullptr || arguments.indptr.data != nullptr;
-  const int64_t typical_sets = is_ragged ? ceil_div<int64_t>(arguments.sets, arguments.rows) : arguments.sets;
+  const int64_t elements = arguments.typical_sets() * arguments.dim;
   for_each_head(
-      arguments.rows, arguments.heads, typical_sets * arguments.dim, [&](int32_t index, int32_t head) {
+      arguments.rows, arguments.heads, elements, [&](int32_t index, int32_t head) {
         if (!arguments.is_live(index)) return;
         const SetRange range = arguments.range(index);
         if (!range.is_valid) {

@@ -1,0 +1,55 @@
+// Dependent launch: on sm_90 and newer, a kernel may start while the one before it in the stream finishes.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "backends/cuda/runtime.h"
+#include "cascadekv/errors.h"
+
+namespace cascadekv::cuda {
+
+/// Every thread calls this before it touches anything but the plan's schedule, which no kernel writes.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+inline dim3 grid_of(std::int64_t blocks) {
+  if (blocks > INT32_MAX) throw ValueError("the arrays need more than the limit of 2^31 CUDA blocks");
+  return {static_cast<unsigned>(blocks)};
+}
+
+struct Geometry {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+};
+
+/// `kMaxSharedBytes` is the most dynamic shared memory that any launch of the kernel asks for.
+template <auto kKernel, int kMaxSharedBytes = 0, typename... Parameters>
+void launch(const Queue& queue, const Geometry& geometry, const Parameters&... parameters) {
+  if constexpr (kMaxSharedBytes > 0) {
+    static std::atomic<std::uint64_t> prepared_devices{0};
+    const std::uint64_t device = queue.card.index < 64 ? std::uint64_t{1} << queue.card.index : 0;
+    if ((prepared_devices & device) == 0) {
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+            "reserve shared memory");
+      prepared_devices |= device;
+    }
+  }
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{geometry.grid, geometry.block, geometry.shared_bytes,
+                                  queue.stream,  &overlap,       queue.card.major >= 9 ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kKernel, parameters...), "launch a kernel");
+}
+
+}  // namespace cascadekv::cuda

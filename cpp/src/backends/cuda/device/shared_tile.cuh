@@ -1,0 +1,62 @@
+// Tiles of 16-bit elements in shared memory, and the asynchronous gathers that fill them.
+#pragma once
+
+#include "backends/cuda/device/rows.cuh"
+
+namespace cascadekv::cuda {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// [kDim / 64 panels][kRows][64 channels]. Within a row, 16-byte chunk c is stored at c ^ (row % 8):
+/// the 128-byte swizzle that ldmatrix, wgmma and the tensor copy engine all read without bank conflicts.
+template <int kRows, int kDim>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanelChannels = 64;
+  static constexpr int kPanels = kDim / kPanelChannels;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  std::byte bytes[kBytes];
+
+  /// `chunk` counts eight channels at a time.
+  [[nodiscard]] __device__ uint32_t address(int row, int chunk) const {
+    return shared_address(bytes) + chunk / 8 * kPanelBytes + row * kRowBytes + (chunk % 8 ^ row % 8) * 16;
+  }
+
+  /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane i knows the source of the i-th.
+  /// A null source, and channels from `dim` on, give zeros: tensor cores would turn a stale NaN times 0 into
+  /// NaN.
+  template <int kCount>
+  __device__ __forceinline__ void gather(int first_row, const void* source, int dim) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int chunk = lane % 8;
+#pragma unroll
+    for (int pass = 0; pass < kCount / 4; ++pass) {
+      const int row = 4 * pass + lane / 8;
+      const auto from = __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(source), row);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int bytes_read = from != 0 && panel * kPanelChannels + 8 * chunk < dim ? 16 : 0;
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                         address(row, chunk) + first_row * kRowBytes + panel * kPanelBytes),
+                     "l"(from + 16 * chunk + panel * kRowBytes), "r"(bytes_read)
+                     : "memory");
+      }
+    }
+  }
+};
+
+__device__ __forceinline__ const void* query_source(const RowsView& q, const Row& row) {
+  return row.is_padding() ? nullptr
+                          : static_cast<const std::uint16_t*>(q.data) + q.offset(row.query.row, row.head);
+}
+
+__device__ __forceinline__ const void* key_source(const PagesView& pages, Place place, int kv_head) {
+  if (place.page == Place::kNowhere) return nullptr;
+  return static_cast<const std::uint16_t*>(pages.data) + pages.offset(place.page, place.slot, kv_head);
+}
+
+}  // namespace cascadekv::cuda

@@ -1,0 +1,111 @@
+#include "backends/cuda/families.h"
+
+#include <cstdlib>
+
+#include "backends/cuda/alignment.h"
+#include "cascadekv/errors.h"
+#include "contract/text.h"
+
+namespace cascadekv::cuda {
+namespace {
+
+using Launcher = void (*)(const Run&, const Queue&);
+
+template <DType kDType, int kDim>
+Launcher launcher_for(Family family) {
+  return family == Family::hopper ? hopper::attend<kDType, kDim> : ampere::attend<kDType, kDim>;
+}
+
+template <DType kDType>
+Launcher launcher_for(Family family, int dim) {
+  switch (padded_dim(dim)) {
+    case 64: return launcher_for<kDType, 64>(family);
+    case 128: return launcher_for<kDType, 128>(family);
+    default: return launcher_for<kDType, 256>(family);
+  }
+}
+
+int tile_rows(Family family) {
+  switch (family) {
+    case Family::hopper: return hopper::kTileRows;
+    case Family::ampere: return ampere::kTileRows;
+    default: return general::kTileRows;
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(Family family) {
+  switch (family) {
+    case Family::hopper: return "hopper";
+    case Family::ampere: return "ampere";
+    default: return "general";
+  }
+}
+
+std::vector<Family> families_of(const Card& card) {
+  if (card.major == 9) return {Family::hopper, Family::ampere, Family::general};
+  return {Family::ampere, Family::general};
+}
+
+Family choose_family(const Card& card, const Heads& heads) {
+  const std::vector<Family> usable = families_of(card);
+  Family family = usable.front();
+  if (const char* forced = std::getenv("CASCADEKV_CUDA_KERNELS"); forced != nullptr && *forced != '\0') {
+    const auto named = std::ranges::find(usable, forced, [](Family option) { return name_of(option); });
+    if (named == usable.end()) {
+      std::string names;
+      for (const Family option : usable) names += text(names.empty() ? "" : " or ", name_of(option));
+      throw DeviceError(
+          text("CASCADEKV_CUDA_KERNELS is '", forced, "', but the ", card.name, " runs ", names));
+    }
+    family = *named;
+  }
+  const bool suits_tensor_cores = heads.dtype != DType::float32 && heads.kv_dtype == heads.dtype &&
+                                  heads.dim % 8 == 0 && heads.dim <= kMaxTensorCoreDim;
+  return suits_tensor_cores ? family : Family::general;
+}
+
+MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
+  MachineModel model;
+  model.bytes_per_ns = card.bytes_per_ns;
+  model.partial_bytes_per_ns = knob("K_PARTIAL", 0.6) * card.bytes_per_ns;
+  model.merge_start = knob("K_MERGE", 2500);
+  const int padded = padded_dim(heads.dim);
+  const double width = padded / 128.0;
+  if (family == Family::hopper) {
+    const double softmax_share = padded == 64 ? 1.4 : 1;
+    model.tiles = {{hopper::kGroupRows, knob("K_NKEY", 10) * width * softmax_share, knob("K_NTASK", 400)},
+                   {hopper::kTileRows, knob("K_WKEY", 13) * width * softmax_share, knob("K_WTASK", 2000)}};
+    model.workers = card.multiprocessors;
+    model.key_step = hopper::keys_per_step(padded);
+    model.key_alignment = hopper::kKeyAlignment;
+  } else if (family == Family::ampere) {
+    const auto blocks =
+        static_cast<int>(card.shared_per_multiprocessor / (ampere::shared_bytes(padded) + 1024));
+    model.tiles = {{16, 28 * width, 2500}, {ampere::kTileRows, 32 * width, 3000}};
+    model.workers = card.multiprocessors * std::clamp(blocks, 1, 4);
+    model.key_step = ampere::keys_per_step(padded);
+  } else {
+    const double chunks = ceil_div(heads.dim, 128);
+    model.tiles = {{4, 90 * chunks, 3000}, {general::kTileRows, 150 * chunks, 4000}};
+    model.workers = card.multiprocessors * 4;
+    model.key_step = general::kKeysPerStep;
+  }
+  return model;
+}
+
+void attend(Family family, const Run& run, const Queue& queue) {
+  const AttendArguments& arguments = run.arguments;
+  const bool is_loadable =
+      is_aligned(arguments.q, 8) && is_aligned(arguments.cache, 8) && is_aligned(arguments.result.out, 2);
+  if (family == Family::general || !is_loadable) {
+    general::attend(run, tile_rows(family), queue);
+  } else if (arguments.q.dtype == DType::float16) {
+    launcher_for<DType::float16>(family, arguments.cache.dim)(run, queue);
+  } else {
+    launcher_for<DType::bfloat16>(family, arguments.cache.dim)(run, queue);
+  }
+}
+
+}  // namespace cascadekv::cuda

@@ -1,0 +1,27 @@
+// The three families of attention kernels: which one serves a plan, and what its work costs.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "backends/cuda/launchers.h"
+#include "contract/machine_model.h"
+
+namespace cascadekv::cuda {
+
+enum class Family : std::uint8_t { hopper, ampere, general };
+
+std::string_view name_of(Family family);
+
+/// Best first.
+std::vector<Family> families_of(const Card& card);
+
+/// The best that takes these heads, but none better than CASCADEKV_CUDA_KERNELS names.
+Family choose_family(const Card& card, const Heads& heads);
+
+MachineModel machine_model(Family family, const Card& card, const Heads& heads);
+
+/// Arrays that tensor cores cannot load in place, being misaligned or packed4, go to the general kernel.
+void attend(Family family, const Run& run, const Queue& queue);
+
+}  // namespace cascadekv::cuda

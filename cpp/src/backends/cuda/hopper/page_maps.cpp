@@ -1,0 +1,50 @@
+#include "backends/cuda/hopper/page_maps.h"
+
+#include <array>
+
+#include "backends/cuda/launchers.h"
+
+namespace cascadekv::cuda::hopper {
+namespace {
+
+/// One swizzle pattern.
+constexpr int kFewestBoxRows = 8;
+
+bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int box_rows) {
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "find the tensor copy engine");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const std::array<int64_t, 3> counts{cache.page_size, cache.kv_heads, cache.pages};
+  const std::array<int64_t, 3> steps{pages.slot_stride, pages.head_stride, pages.page_stride};
+  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(cache.dim)};
+  std::array<cuuint64_t, 3> byte_strides{};
+  for (size_t axis = 0; axis < counts.size(); ++axis) {
+    if (counts[axis] > 1 && steps[axis] <= 0) return false;
+    sizes[axis + 1] = counts[axis];
+    byte_strides[axis] = 2 * (counts[axis] > 1 ? steps[axis] : cache.dim);
+  }
+  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
+  return encode_tiled != nullptr &&
+         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data, sizes.data(), byte_strides.data(),
+                      box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                      CU_TENSOR_MAP_SWIZZLE_128B, static_cast<CUtensorMapL2promotion>(knob("K_PROMO", 2)),
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+}  // namespace
+
+PageMaps map_pages(const CacheView& cache) {
+  PageMaps maps{};
+  const int box_rows = cache.page_size % kKeyAlignment == kFewestBoxRows ? kFewestBoxRows : kKeyAlignment;
+  if (knob("K_TMA", 1) != 0 && cache.page_size >= box_rows && encode(maps.k, cache, cache.k, box_rows) &&
+      encode(maps.v, cache, cache.v, box_rows)) {
+    maps.box_rows = box_rows;
+  }
+  return maps;
+}
+
+}  // namespace cascadekv::cuda::hopper
