@@ -1,0 +1,104 @@
+# Every target sets up what it needs: a virtual environment, and on Debian any missing system package.
+#
+#   make demo      a shared-prefix decode on the best device
+#   make example   one attention layer of SmolLM2, reproduced (downloads the model)
+#   make test      ctest and pytest, from one build
+#   make lint      ruff, clang-format, mypy and clang-tidy
+#   make format    rewrites the sources in the project's style
+#   make bench     the benchmarks, into build/benchmarks
+#   make clean     removes the builds and the virtual environment
+#
+# CASCADEKV_CUDA is AUTO, ON or OFF. CASCADEKV_FETCH_CUDA=1 takes nvcc from PyPI.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CASCADEKV_CUDA ?= AUTO
+PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
+BENCH_ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+NATIVE_SOURCES = $(shell find cpp tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+.PHONY: demo example test lint format bench clean install install-dev build-tools test-tools lint-tools
+.NOTPARALLEL:
+
+demo: install
+	$(BIN)/python -m cascadekv demo
+
+example: install $(VENV)/.requirements
+	$(BIN)/python examples/smollm.py
+
+test: install-dev
+	ctest --test-dir $(BUILD)/dev --output-on-failure --no-tests=error --parallel $(JOBS)
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: lint-tools install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@echo clang-format-19 --dry-run; clang-format-19 --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+	@run-clang-tidy-19 -p $(BUILD)/dev -j $(JOBS) -quiet -warnings-as-errors='*' $(filter %.cpp,$(NATIVE_SOURCES))
+
+format: lint-tools $(VENV)/.requirements
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	@echo clang-format-19 -i; clang-format-19 -i $(NATIVE_SOURCES)
+
+bench: install $(VENV)/.requirements
+	$(BIN)/python -m benchmarks --output $(BUILD)/benchmarks $(BENCH_ARGS)
+
+clean:
+	rm -rf $(BUILD) $(VENV)
+
+# $(call pip_install,build folder,ON for the tests and -Werror). Without isolation, rebuilds are incremental.
+pip_install = $(PIP) install --verbose --no-build-isolation . \
+	-C build-dir=$(BUILD)/$(1) \
+	-C cmake.define.CASCADEKV_CUDA=$(CASCADEKV_CUDA) \
+	-C cmake.define.CASCADEKV_TESTS=$(2) \
+	-C cmake.define.CASCADEKV_WERROR=$(2) \
+	-C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)" \
+	-C cmake.define.CMAKE_CUDA_COMPILER_LAUNCHER="$$(command -v ccache)"
+
+install: build-tools
+	$(call pip_install,release,OFF)
+
+install-dev: test-tools build-tools $(VENV)/.requirements
+	$(call pip_install,dev,ON)
+
+# $(call missing,probe,package) prints the package if the probe fails. $(call apt_install,...) installs those.
+missing = $$($(1) >/dev/null 2>&1 || echo $(2))
+apt_install = @packages=$$(echo $(1)); [ -z "$$packages" ] || { \
+	command -v apt-get >/dev/null || { echo "Install what Debian calls: $$packages" >&2; exit 1; }; \
+	apt="$$([ $$(id -u) = 0 ] || echo sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq"; \
+	$$apt update && $$apt install --yes --no-install-recommends $$packages; }
+
+HAS_PYTHON_HEADERS = $(PYTHON) -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+HAS_GTEST = echo | $(CXX) -E -x c++ -include gtest/gtest.h -
+
+$(VENV)/.created:
+	$(call apt_install,$(call missing,$(PYTHON) -c 'import ensurepip',python3-venv))
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=23.1' scikit-build-core
+	@touch $@
+
+$(VENV)/.requirements: requirements-dev.txt $(VENV)/.created
+	$(PIP) install --quiet --requirement $<
+	@touch $@
+
+# The build back end lists its own needs: those of pyproject.toml, and CMake and Ninja if the system lacks them.
+build-tools: $(VENV)/.created
+	$(call apt_install,$(call missing,command -v $(CXX),g++) $(call missing,$(HAS_PYTHON_HEADERS),python3-dev))
+	@$(BIN)/python -m scikit_build_core.build requires > $(VENV)/build-requires.json
+	@$(BIN)/python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' < $(VENV)/build-requires.json \
+		| $(PIP) install --quiet --requirement /dev/stdin
+
+test-tools:
+	$(call apt_install,$(call missing,$(HAS_GTEST),libgtest-dev) $(call missing,command -v ccache,ccache))
+
+lint-tools:
+	$(call apt_install,$(foreach tool,clang-format-19 clang-tidy-19,$(call missing,command -v $(tool),$(tool))))
