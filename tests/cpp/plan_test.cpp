@@ -48,6 +48,8 @@ TEST_P(Plans, UpdatesGrowAndShrinkWithoutWaiting) {
                           make_problem(64, {150}, 150), make_problem(32, {2, 3}, 1)};
   std::vector<Problem> placed;
   std::vector<Result> results;
+  placed.reserve(steps.size());
+  results.reserve(steps.size());
   for (const Problem& step : steps) results.push_back(placed.emplace_back(step.on(device)).blank_result());
 
   // Nothing is copied in this loop, so on a GPU an update may come while the run before it is queued.

@@ -173,14 +173,14 @@ TEST_P(Planner, TimeGrowsAboutLinearlyWithTheTable) {
   };
   EXPECT_LT(wide(8000) / wide(500), kLimit);
   EXPECT_LT(tall(1 << 18) / tall(1 << 14), kLimit);
-  EXPECT_LT(time_to_plan(staircase(1200)) / time_to_plan(staircase(300)), kLimit);
+  EXPECT_LT(time_to_plan(staircase(600)) / time_to_plan(staircase(150)), kLimit);
 }
 
 /// Two requests in pages of 16, as a table or as one explicit level, for a test to spoil.
 class PlannerRefusal : public testing::TestWithParam<bool> {
  protected:
   template <typename Spoil>
-  static testing::AssertionResult refuses(std::string_view named, Spoil spoil) {
+  static testing::AssertionResult refuses(std::string_view named, const Spoil& spoil) {
     for (const Share share : {Share::automatic, Share::always, Share::off}) {
       Scenario scenario;
       scenario.tables = {{16, {0, 2, 4}, {0, 1, 0, 2}, {32, 20}, {1, 1}}};

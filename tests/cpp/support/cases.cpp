@@ -81,8 +81,8 @@ std::vector<Section> Section::cells() const {
   std::vector<Section> product{*this};
   for (const Entry& axis : entries) {
     std::vector<Section> finer;
-    for (const Section& cell : product) {
-      for (const std::string& word : axis.words) finer.push_back(cell.with(axis.key, word));
+    for (const std::string& word : axis.words) {
+      for (const Section& cell : product) finer.push_back(cell.with(axis.key, word));
     }
     product = std::move(finer);
   }

@@ -33,7 +33,7 @@ struct Section {
 
   /// A copy in which `key` has one word.
   [[nodiscard]] Section with(std::string_view key, const std::string& word) const;
-  /// The product of all the axes.
+  /// The product of all the axes. The first changes fastest, which spreads big cells over gtest's shards.
   [[nodiscard]] std::vector<Section> cells() const;
 };
 
