@@ -1,8 +1,8 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)
 project(cascadekv VERSION 0.1.0 LANGUAGES CXX)
 
 set(CASCADEKV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when nvcc is found")
-option(CASCADEKV_PYTHON "Build the Python extension" ${SKBUILD})
+option(CASCADEKV_PYTHON "Build the Python extension" OFF)
 option(CASCADEKV_TESTS "Build the C++ tests" OFF)
 option(CASCADEKV_WERROR "Treat compiler warnings as errors" OFF)
 

@@ -68,8 +68,8 @@ class Plan:
             scale: Multiplies `q.k`. The default is `dim ** -0.5`.
             softcap: Turns a score into `softcap * tanh(score / softcap)`, before the mask.
             sinks: `[q_heads]` logits that join each row's softmax with a zero value, and count in its LSE.
-            mask: `[rows, M]` or `[rows, q_heads, M]` over the last M keys of each request. It is bool (True is
-                visible) or additive (float32 or the dtype of `q`; -1e38 and below hide the key).
+            mask: `[rows, M]` or `[rows, q_heads, M]` over the last M keys of each request. It is bool (True
+                is visible) or additive (float32 or the dtype of `q`; -1e38 and below hide the key).
             return_lse: Return a `State`. `out` is then a `State` too.
             lse_base: "2" for a base-2 LSE.
             out: Where to write, in the dtype of `q` or float32.

@@ -87,7 +87,8 @@ class Call:
             asked = dtype_name(out_dtype)
             if asked not in (dtype, "float32"):
                 raise TypeError(
-                    f"{self._name}: out_dtype is {asked}, expected float32 or {self._anchor_name}'s dtype, {dtype}"
+                    f"{self._name}: out_dtype is {asked}, "
+                    f"expected float32 or {self._anchor_name}'s dtype, {dtype}"
                 )
             dtype = asked
         empty = self.framework.empty

@@ -78,7 +78,7 @@ class _Torch(Framework):
         self._torch = sys.modules["torch"]
 
     def cuda_index(self, array: Tensor) -> int:
-        return array.get_device() if array.is_cuda else -1  # type: ignore[no-any-return]
+        return array.get_device() if array.is_cuda else -1
 
     def current_stream(self, cuda_index: int) -> int:
         stream = _core.current_stream(self._torch.Tensor, cuda_index)

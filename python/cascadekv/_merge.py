@@ -42,7 +42,7 @@ def merge_state_in_place(
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
 ) -> None:
-    """Merges `(v_other, s_other)` into `(v, s)`. Rows where the bool `mask` `[rows]` is False stay as they are."""
+    """Merges `(v_other, s_other)` into `(v, s)`. A bool `mask` `[rows]` leaves its False rows as they are."""
     call = Call("merge_state_in_place", "v", v, device, stream)
     _core.merge_state_in_place(call.context, v, s, v_other, s_other, mask, lse_base)
 

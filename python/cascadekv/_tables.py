@@ -34,20 +34,24 @@ def _on_host(prefix: str, name: str, values: Integers, rank: int = 1) -> NDArray
     return array
 
 
+def _int32(array: NDArray[Any]) -> _Int32:
+    return np.require(array, np.int32, ("C", "A"))
+
+
 def _counts(prefix: str, name: str, values: Integers) -> _Int32:
     array = _on_host(prefix, name, values)
     if array.dtype != np.int32 and array.size > 0:
         for extreme in (int(array.min()), int(array.max())):
             if abs(extreme) > _INT32_MAX:
                 raise ValueError(f"{prefix}{name} holds {extreme}, expected 0 to {_INT32_MAX}")
-    return np.require(array, np.int32, "CA")
+    return _int32(array)
 
 
 def _page_ids(array: NDArray[Any]) -> _Int32:
     """Dead entries may hold anything, so ids past 32 bits become ones that are refused only if live."""
     if not np.can_cast(array.dtype, np.int32):
         array = np.clip(array, 0 if array.dtype.kind == "u" else -_INT32_MAX, _INT32_MAX)
-    return np.require(array, np.int32, "CA").reshape(-1)
+    return _int32(array).reshape(-1)
 
 
 class PageTable:
@@ -111,7 +115,8 @@ class _LastPageTable(PageTable):
         last = _counts(prefix, "last_page_len", self._arrays[2])
         if len(indptr) != len(last) + 1:
             raise ValueError(
-                f"{prefix}indptr has {len(indptr)} entries, expected {len(last) + 1}, one more than last_page_len"
+                f"{prefix}indptr has {len(indptr)} entries, "
+                f"expected {len(last) + 1}, one more than last_page_len"
             )
         if not isinstance(self.page_size, int | np.integer) or not 1 <= self.page_size <= _INT32_MAX:
             return indptr, indices, last  # The planner refuses the page size by name.
@@ -149,7 +154,8 @@ def host_batch(call: str, table: Tables, q_lens: Integers | None) -> _core._Batc
         raise TypeError(
             f"{prefix}table is a {type(table).__name__}, expected a PageTable or a list of Levels of them"
         )
+    levels: Sequence[Level] = table
     return [
         (*level.table._read(prefix), level.table.page_size, _counts(prefix, "requests", level.requests))
-        for level in table
+        for level in levels
     ], queries

@@ -86,7 +86,7 @@ struct AttendArguments {
 
 /// [rows, sets, heads, ...]. Ragged sets have a row_stride of 0.
 struct SetsView {
-  const void* data = nullptr;
+  void* data = nullptr;
   int64_t row_stride = 0;
   int64_t set_stride = 0;
   int64_t head_stride = 0;

@@ -18,7 +18,7 @@ void store_token(const CacheView& cache, const PagesView& pages, int64_t slot, c
   for (int32_t head = 0; head < cache.kv_heads; ++head) {
     const int64_t target = pages.offset(slot / cache.page_size, slot % cache.page_size, head);
     for (int32_t channel = 0; channel < cache.dim; channel += run) {
-      std::memmove(address(pages, cache.dtype, target + pages.channel_offset(channel)),
+      std::memmove(address(pages.data, cache.dtype, target + pages.channel_offset(channel)),
                    row_address(rows, token, head) + channel * element, run * element);
     }
   }

@@ -62,13 +62,12 @@ inline float load_float(const void* data, DType dtype, int64_t index) {
   }
 }
 
-template <typename View>
-char* address(const View& view, DType dtype, int64_t offset) {
-  return static_cast<char*>(const_cast<void*>(view.data)) + offset * size_of(dtype);
+inline char* address(void* data, DType dtype, int64_t offset) {
+  return static_cast<char*>(data) + offset * size_of(dtype);
 }
 
 inline char* row_address(const RowsView& view, int32_t row, int32_t head) {
-  return address(view, view.dtype, view.offset(row, head));
+  return address(view.data, view.dtype, view.offset(row, head));
 }
 
 inline float& lse_at(const RowsView& view, int32_t row, int32_t head) {

@@ -55,25 +55,24 @@ void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body 
 
 void merge(const Kernels& kernels, const MergeArguments& arguments) {
   const int64_t elements = arguments.typical_sets() * arguments.dim;
-  for_each_head(
-      arguments.rows, arguments.heads, elements, [&](int32_t index, int32_t head) {
-        if (!arguments.is_live(index)) return;
-        const SetRange range = arguments.range(index);
-        if (!range.is_valid) {
-          const std::array<float, kMaxHeadDim> zeros{};
-          write_result(kernels, arguments.result, range.row, head, arguments.dim, {zeros.data(), 0, kNaN});
-          return;
-        }
-        merge_one(kernels, arguments.result, range.row, head, arguments.dim, range.end - range.begin,
-                  [&](int64_t set) {
-                    const SetsView& values = arguments.values;
-                    const float lse = static_cast<const float*>(
-                        arguments.lse.data)[arguments.lse.offset(index, range.begin + set, head)];
-                    return StoredState{
-                        address(values, values.dtype, values.offset(index, range.begin + set, head)),
-                        values.dtype, incoming_lse(lse, arguments.lse_to_log2)};
-                  });
-      });
+  for_each_head(arguments.rows, arguments.heads, elements, [&](int32_t index, int32_t head) {
+    if (!arguments.is_live(index)) return;
+    const SetRange range = arguments.range(index);
+    if (!range.is_valid) {
+      const std::array<float, kMaxHeadDim> zeros{};
+      write_result(kernels, arguments.result, range.row, head, arguments.dim, {zeros.data(), 0, kNaN});
+      return;
+    }
+    merge_one(kernels, arguments.result, range.row, head, arguments.dim, range.end - range.begin,
+              [&](int64_t set) {
+                const SetsView& values = arguments.values;
+                const float lse = static_cast<const float*>(
+                    arguments.lse.data)[arguments.lse.offset(index, range.begin + set, head)];
+                return StoredState{
+                    address(values.data, values.dtype, values.offset(index, range.begin + set, head)),
+                    values.dtype, incoming_lse(lse, arguments.lse_to_log2)};
+              });
+  });
 }
 
 void merge_pair(const Kernels& kernels, const MergePairArguments& arguments) {

@@ -9,6 +9,16 @@
 
 namespace cascadekv::cpu {
 
+namespace {
+
+struct alignas(64) Line {
+  float values[16];
+};
+
+thread_local std::vector<Line> lines;
+
+}  // namespace
+
 void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* k_offsets,
                  int64_t* v_offsets) {
   const CacheView& cache = run.arguments.cache;
@@ -75,10 +85,6 @@ void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, co
 }
 
 float* thread_scratch(size_t floats) {
-  struct alignas(64) Line {
-    float values[16];
-  };
-  thread_local std::vector<Line> lines;
   lines.resize(std::max(lines.size(), ceil_div<size_t>(floats, 16)));
   return reinterpret_cast<float*>(lines.data());
 }
