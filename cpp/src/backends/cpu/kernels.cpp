@@ -10,8 +10,12 @@ namespace cascadekv::cpu {
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) usable.push_back(&avx512_kernels());
   // Every processor with AVX2 also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels());
+#endif
+#ifdef __aarch64__
+  usable.push_back(&neon_kernels());
 #endif
   usable.push_back(&portable_kernels());
   return usable;

@@ -43,5 +43,7 @@ const Kernels& chosen_kernels();
 
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+const Kernels& neon_kernels();
 
 }  // namespace cascadekv::cpu

@@ -17,6 +17,7 @@ namespace {
 struct Avx2 {
   static constexpr std::string_view kName = "avx2";
   static constexpr int kLanes = 8;
+  static constexpr int kRegisters = 16;
   using Floats = float __attribute__((vector_size(32)));
   using Ints = std::uint32_t __attribute__((vector_size(32)));
 
@@ -26,7 +27,10 @@ struct Avx2 {
   static Floats load(const float* source) { return _mm256_loadu_ps(source); }
   static Floats load(const Float16* source) { return _mm256_cvtph_ps(load_halves(source)); }
   static Floats load(const BFloat16* source) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(source)), 16));
+    // One shuffle, since the load does the broadcast. An index of -1 gives a zero byte.
+    const __m256i spread = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                                            -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(source)), spread));
   }
 
   static void store(float* target, Floats values) { _mm256_storeu_ps(target, values); }
@@ -34,10 +38,7 @@ struct Avx2 {
     store_halves(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
   static void store(BFloat16* target, Floats values) {
-    const auto bits = reinterpret_cast<Ints>(values);
-    const Ints rounded = (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
-    const auto halves =
-        reinterpret_cast<__m256i>((bits & 0x7fffffffU) > 0x7f800000U ? Ints{} + 0x7fc0U : rounded);
+    const auto halves = reinterpret_cast<__m256i>(round_to_bfloat16(reinterpret_cast<Ints>(values)));
     store_halves(target,
                  _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
   }

@@ -7,6 +7,7 @@ namespace {
 struct Portable {
   static constexpr std::string_view kName = "portable";
   static constexpr int kLanes = 4;
+  static constexpr int kRegisters = 16;
   using Floats = float __attribute__((vector_size(16)));
   using Ints = std::uint32_t __attribute__((vector_size(16)));
 

@@ -1,5 +1,6 @@
 // Arithmetic over a vector layer `Isa`, which provides:
 //   Floats, Ints, kLanes      compiler vector types, with their operators
+//   kRegisters                how many of them the processor holds
 //   broadcast(float)          load(const T*) and store(T*, Floats), unaligned, for each element type
 //   multiply_add(a, b, c)     a * b + c
 //   store_sums(out, v[4])     the sum of each of four vectors
@@ -8,6 +9,15 @@
 #include "backends/cpu/simd/prelude.h"
 
 namespace cascadekv::cpu {
+
+inline constexpr size_t kCacheLine = 64;
+
+/// Rounds the bits of floats to bfloat16, in the low half of each lane, as the scalar store does.
+template <typename Ints>
+Ints round_to_bfloat16(Ints bits) {
+  const Ints rounded = (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
+  return (bits & 0x7fffffffU) > 0x7f800000U ? Ints{} + 0x7fc0U : rounded;
+}
 
 template <typename Isa>
 struct VectorMath : Isa {
@@ -18,17 +28,23 @@ struct VectorMath : Isa {
   /// Passes over a NaN in `candidate`.
   static Floats max(Floats peak, Floats candidate) { return candidate > peak ? candidate : peak; }
 
-  static float max_of(Floats values) {
-    float peak = values[0];
-    for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, values[lane]);
-    return peak;
+  /// Lane i of the result is lane i ^ kDistance.
+  template <size_t kDistance, size_t... kLane>
+  static Floats swap_lanes(Floats values, std::index_sequence<kLane...> /*lanes*/) {
+    return Floats{values[kLane ^ kDistance]...};
   }
 
-  static float sum_of(Floats values) {
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-    return sum;
+  /// Combines all lanes, pairwise.
+  template <size_t kDistance = kLanes / 2, typename Combine>
+  static float reduce(Floats values, Combine combine) {
+    values = combine(values, swap_lanes<kDistance>(values, std::make_index_sequence<kLanes>{}));
+    if constexpr (kDistance > 1) return reduce<kDistance / 2>(values, combine);
+    return values[0];
   }
+
+  static Floats add(Floats a, Floats b) { return a + b; }
+  static float max_of(Floats values) { return reduce(values, max); }
+  static float sum_of(Floats values) { return reduce(values, add); }
 
   /// e^x for x <= 0, to 3e-7. NaN stays NaN. It is 0 well before subnormals, which are slow.
   static Floats exp(Floats x) {
@@ -103,7 +119,7 @@ struct VectorMath : Isa {
   }
 
   static void prefetch(const void* begin, size_t bytes) {
-    for (size_t offset = 0; offset < bytes; offset += 64)
+    for (size_t offset = 0; offset < bytes; offset += kCacheLine)
       __builtin_prefetch(static_cast<const char*>(begin) + offset, 0, 2);
   }
 };

@@ -14,7 +14,9 @@ class WideAttention : VectorMath<Isa> {
 
   static constexpr int32_t kPanel = 2 * kLanes;
   static constexpr int32_t kBlock = 96;
-  static constexpr int kStrip = 6;  // 6 x 2 sums and their operands fill sixteen registers.
+  /// 6 x 2 sums and their operands fill sixteen registers. Past 8, the rows' addresses no longer fit in
+  /// theirs.
+  static constexpr int kStrip = Isa::kRegisters > 16 ? 8 : 6;
 
   /// The running softmax of one panel.
   struct Panel {
@@ -181,14 +183,14 @@ class WideAttention : VectorMath<Isa> {
     for (int32_t step = 0; step < depth; ++step, right += kPanel, left.data += left.depth_stride) {
       const Floats low = load(right);
       const Floats high = load(right + kLanes);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         const Floats scalar = broadcast(left.data[row * left.row_stride]);
         sums[row][0] = multiply_add(scalar, low, sums[row][0]);
         sums[row][1] = multiply_add(scalar, high, sums[row][1]);
       }
     }
-#pragma GCC unroll 12
+#pragma GCC unroll 16
     for (int index = 0; index < 2 * kRows; ++index) {
       float* target = result + index * kLanes;
       const Floats sum = sums[index / 2][index % 2];
