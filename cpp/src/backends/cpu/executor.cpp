@@ -7,24 +7,37 @@
 namespace cascadekv::cpu {
 namespace {
 
+/// Nanoseconds of work that one thread finishes about as soon as several, which must first be woken.
+constexpr double kWorthSharing = 30'000;
+
+/// Fitted to one Zen 3 core with the keys in cache, for head sizes of 64 to 256.
 MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
-  // A core retires about four vector multiply-adds a nanosecond; a key takes two for each row and vector.
   const double vectors = ceil_div(heads.dim, kernels.lanes);
-  const double per_row = 0.5 * vectors + 0.6;
+  const double per_row = 0.355 * vectors + 0.4;  // Two multiply-adds for each vector, and the softmax.
   MachineModel model;
   for (int32_t rows = 1; rows <= kMaxStreamingRows; ++rows) {
-    model.tiles.push_back({rows, 1.3 * per_row * rows + vectors, 50 + 3 * vectors * rows, true});
+    model.tiles.push_back({rows, 1.3 * per_row * rows + 0.5 * vectors, (80 + 12 * vectors) * rows, true});
   }
   const int32_t panel = 2 * kernels.lanes;
   for (int32_t rows = round_up(kMaxStreamingRows + 1, panel); rows <= kMaxTileRows; rows += panel) {
-    model.tiles.push_back({rows, per_row * rows + 3 * vectors, 200 + 1.5 * heads.dim * rows});
+    model.tiles.push_back({rows, per_row * rows + 2 * vectors, 1500 + 1.35 * heads.dim * rows});
   }
   model.workers = thread_count();
   model.key_step = 32;
-  model.bytes_per_ns = 10.0 * model.workers;
+  model.bytes_per_ns = 12.0 * model.workers;  // Two cores stream 16 each, but many share the same channels.
   model.partial_bytes_per_ns = 6.0 * model.workers;
-  model.merge_start = 3000;
+  model.merge_start = kWorthSharing / 2;  // Splitting a lone item also means waking the other threads.
   return model;
+}
+
+/// What a schedule would take one thread, memory being no limit.
+double serial_time(const Schedule& schedule, const MachineModel& model) {
+  double time = 0;
+  for (const WorkItem& item : schedule.items) {
+    const TileClass& tile = model.tile_for(item.queries * schedule.slicing.width);
+    time += tile.per_task + tile.per_key * (item.key_end - item.key_begin);
+  }
+  return time * schedule.slicing.count;
 }
 
 class CpuExecutor final : public Executor {
@@ -38,26 +51,27 @@ class CpuExecutor final : public Executor {
       workspace_ = std::make_unique_for_overwrite<float[]>(floats);
       workspace_floats_ = floats;
     }
+    is_small_ = serial_time(schedule, model()) < kWorthSharing;
     schedule_ = std::move(schedule);
   }
 
   void attend(const AttendArguments& arguments, Stream /*stream*/) override {
     const Run run{arguments, schedule_.view(), Partials::over(workspace_.get(), schedule_.slots, heads_)};
-    const HeadSlicing& slicing = schedule_.slicing;
     const auto streams = [&](const WorkItem& item) {
-      return item.queries * slicing.width <= kMaxStreamingRows;
+      return item.queries * schedule_.slicing.width <= kMaxStreamingRows;
     };
-    if (schedule_.items.size() == 1 && streams(schedule_.items[0])) {
-      kernels_.attend_streaming(run, schedule_.items[0]);
+    const auto run_task = [&](int64_t index) {
+      const Task task = run.schedule.task(static_cast<int32_t>(index));
+      if (!streams(task.item)) {
+        kernels_.attend_wide(run, task);
+      } else if (task.slice.first_head == 0) {
+        kernels_.attend_streaming(run, task.item);
+      }
+    };
+    if (is_small_ || (schedule_.items.size() == 1 && streams(schedule_.items[0]))) {
+      for (int32_t index = 0; index < run.schedule.tasks; ++index) run_task(index);
     } else {
-      parallel_for(run.schedule.tasks, [&](int64_t index) {
-        const Task task = run.schedule.task(static_cast<int32_t>(index));
-        if (!streams(task.item)) {
-          kernels_.attend_wide(run, task);
-        } else if (task.slice.first_head == 0) {
-          kernels_.attend_streaming(run, task.item);
-        }
-      });
+      parallel_for(run.schedule.tasks, run_task);
     }
     if (const auto count = static_cast<int32_t>(schedule_.merges.size()); count > 0) {
       merge(kernels_, run.partials.merge(schedule_.merges.data(), count, arguments.result));
@@ -68,6 +82,7 @@ class CpuExecutor final : public Executor {
   const Kernels& kernels_;
   Heads heads_;
   Schedule schedule_;
+  bool is_small_ = false;
   std::unique_ptr<float[]> workspace_;
   int64_t workspace_floats_ = 0;
 };
