@@ -4,6 +4,7 @@ from . import _core, reference
 from ._append import append_kv
 from ._array import Array, empty, to_device
 from ._attention import Plan, attention, paged_attention, plan
+from ._cache import KVCache
 from ._core import DeviceError
 from ._description import Description, Node
 from ._devices import Device, devices, get_num_threads, set_num_threads
@@ -18,6 +19,7 @@ __all__ = [
     "Description",
     "Device",
     "DeviceError",
+    "KVCache",
     "Level",
     "Node",
     "PageTable",
