@@ -3,6 +3,7 @@
 #   make demo      a shared-prefix decode on the best device
 #   make example   one attention layer of SmolLM2, reproduced (downloads the model)
 #   make test      ctest and pytest, from one build
+#   make test-neon the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
 #   make lint      ruff, clang-format, mypy and clang-tidy
 #   make format    rewrites the sources in the project's style
 #   make bench     the benchmarks, into build/benchmarks
@@ -24,7 +25,8 @@ NATIVE_SOURCES = $(shell find cpp tests -name '*.cpp' -o -name '*.h' -o -name '*
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo example test lint format bench clean install install-dev build-tools test-tools lint-tools
+.PHONY: demo example test test-neon lint format bench clean install install-dev build-tools test-tools neon-tools \
+	lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -36,6 +38,17 @@ example: install $(VENV)/.requirements
 test: install-dev
 	ctest --test-dir $(BUILD)/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+NEON_CMAKE = cmake --toolchain $(abspath tests/cpp/aarch64.cmake)
+
+test-neon: build-tools neon-tools
+	$(NEON_CMAKE) -S /usr/src/googletest -B $(BUILD)/neon-gtest -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_MESSAGE=NEVER \
+		--install-prefix $(abspath $(BUILD))/neon-gtest/prefix
+	cmake --build $(BUILD)/neon-gtest --target install
+	$(NEON_CMAKE) -S . -B $(BUILD)/neon -DCASCADEKV_CUDA=OFF -DCASCADEKV_TESTS=ON -DCASCADEKV_WERROR=ON \
+		-DGTest_ROOT=$(abspath $(BUILD))/neon-gtest/prefix
+	cmake --build $(BUILD)/neon
+	ctest --test-dir $(BUILD)/neon --output-on-failure --no-tests=error --tests-regex small_cases
 
 lint: lint-tools install-dev
 	$(BIN)/ruff check .
@@ -99,6 +112,10 @@ build-tools: $(VENV)/.created
 
 test-tools:
 	$(call apt_install,$(call missing,$(HAS_GTEST),libgtest-dev) $(call missing,command -v ccache,ccache))
+
+neon-tools:
+	$(call apt_install,$(call missing,command -v aarch64-linux-gnu-g++,g++-aarch64-linux-gnu) \
+		$(call missing,command -v qemu-aarch64,qemu-user) $(call missing,test -d /usr/src/googletest,googletest))
 
 lint-tools:
 	$(call apt_install,$(foreach tool,clang-format-19 clang-tidy-19,$(call missing,command -v $(tool),$(tool))))

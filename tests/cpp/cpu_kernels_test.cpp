@@ -1,0 +1,101 @@
+// Each vector layer's conversions against the scalar ones, and the CPU's thread pool.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <stdexcept>
+#include <thread>
+
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/elements.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace cascadekv::test {
+namespace {
+
+constexpr int kPatterns = 1 << 16;
+
+bool is_same_value(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+template <typename Element>
+void check_widening(const cpu::Kernels& kernels, DType dtype) {
+  std::vector<Element> stored(kPatterns);
+  for (int bits = 0; bits < kPatterns; ++bits) stored[bits].bits = bits;
+  std::vector<float> widened(kPatterns);
+  kernels.accumulate(widened.data(), stored.data(), dtype, 1, kPatterns);
+  for (int bits = 0; bits < kPatterns; ++bits) {
+    ASSERT_PRED2(is_same_value, widened[bits], cpu::to_float(stored[bits])) << bits;
+  }
+}
+
+template <typename Element>
+void check_narrowing(const cpu::Kernels& kernels, DType dtype) {
+  // These low halves lie on and beside the ties of both types.
+  for (const std::uint32_t low : {0x0000, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff}) {
+    std::vector<float> values(kPatterns);
+    for (std::uint32_t high = 0; high < kPatterns; ++high)
+      values[high] = std::bit_cast<float>(high << 16U | low);
+    std::vector<Element> stored(kPatterns);
+    kernels.narrow(stored.data(), dtype, values.data(), 1, kPatterns);
+    for (int high = 0; high < kPatterns; ++high) {
+      Element expected{};
+      cpu::store(&expected, values[high]);
+      ASSERT_PRED2(is_same_value, cpu::to_float(stored[high]), cpu::to_float(expected)) << values[high];
+    }
+  }
+}
+
+class VectorLayer : public testing::TestWithParam<const cpu::Kernels*> {};
+
+INSTANTIATE_TEST_SUITE_P(Usable, VectorLayer, testing::ValuesIn(cpu::usable_kernels()),
+                         [](const auto& test) { return "cpu_" + std::string(test.param->name); });
+
+TEST_P(VectorLayer, WidensEveryValue) {
+  check_widening<cpu::Float16>(*GetParam(), DType::float16);
+  check_widening<cpu::BFloat16>(*GetParam(), DType::bfloat16);
+}
+
+TEST_P(VectorLayer, RoundsLikeTheScalarStore) {
+  check_narrowing<cpu::Float16>(*GetParam(), DType::float16);
+  check_narrowing<cpu::BFloat16>(*GetParam(), DType::bfloat16);
+}
+
+class ThreadPool : public testing::Test {
+ protected:
+  void SetUp() override { cpu::set_thread_count(4); }
+  void TearDown() override { cpu::set_thread_count(previous_); }
+
+ private:
+  int previous_ = cpu::thread_count();
+};
+
+TEST_F(ThreadPool, OthersTakeTheTasksBehindALongOne) {
+  constexpr int kShortTasks = 100;
+  std::atomic<int> finished{0};
+  int finished_meanwhile = 0;
+  cpu::parallel_for(1 + kShortTasks, [&](int64_t index) {
+    if (index > 0) {
+      ++finished;
+      return;
+    }
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+    while (finished < kShortTasks && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    finished_meanwhile = finished;
+  });
+  EXPECT_EQ(finished_meanwhile, kShortTasks);
+}
+
+TEST_F(ThreadPool, ReportsAFailureAndKeepsWorking) {
+  const auto fail_once = [](int64_t index) {
+    if (index == 17) throw std::length_error("task 17");
+  };
+  EXPECT_THROW(cpu::parallel_for(64, fail_once), std::length_error);
+  std::atomic<int64_t> sum{0};
+  cpu::parallel_for(64, [&](int64_t index) { sum += index; });
+  EXPECT_EQ(sum, 63 * 64 / 2);
+}
+
+}  // namespace
+}  // namespace cascadekv::test
