@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <limits>
 
 #ifdef __CUDACC__
@@ -25,11 +24,6 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 /// An additive mask at or below this hides its key.
 inline constexpr float kHiddenBias = -1e38F;
-
-inline double knob(const char* name, double fallback) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? fallback : std::atof(value);
-}
 
 template <typename Int>
 CASCADEKV_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {

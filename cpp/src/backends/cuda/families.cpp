@@ -69,14 +69,14 @@ Family choose_family(const Card& card, const Heads& heads) {
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
   MachineModel model;
   model.bytes_per_ns = card.bytes_per_ns;
-  model.partial_bytes_per_ns = knob("K_PARTIAL", 0.6) * card.bytes_per_ns;
-  model.merge_start = knob("K_MERGE", 2500);
+  model.partial_bytes_per_ns = 0.6 * card.bytes_per_ns;
+  model.merge_start = 3000;
   const int padded = padded_dim(heads.dim);
   const double width = padded / 128.0;
   if (family == Family::hopper) {
     const double softmax_share = padded == 64 ? 1.4 : 1;
-    model.tiles = {{hopper::kGroupRows, knob("K_NKEY", 10) * width * softmax_share, knob("K_NTASK", 400)},
-                   {hopper::kTileRows, knob("K_WKEY", 13) * width * softmax_share, knob("K_WTASK", 2000)}};
+    model.tiles = {{hopper::kGroupRows, 10 * width * softmax_share, 400},
+                   {hopper::kTileRows, 13 * width * softmax_share, 3000}};
     model.workers = card.multiprocessors;
     model.key_step = hopper::keys_per_step(padded);
     model.key_alignment = hopper::kKeyAlignment;

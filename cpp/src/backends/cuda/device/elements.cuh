@@ -51,19 +51,52 @@ struct alignas(sizeof(Item) * kCount < 16 ? sizeof(Item) * kCount : 16) Vector {
   Item items[kCount];
 };
 
+/// A vector as it is stored. 16-bit elements stay paired in their registers until they are used.
 template <DType kDType, int kCount>
-__device__ __forceinline__ Vector<Element<kDType>, kCount> load_vector(const void* data, int64_t offset) {
-  return *reinterpret_cast<const Vector<Element<kDType>, kCount>*>(static_cast<const Element<kDType>*>(data) +
-                                                                   offset);
-}
+struct Stored {
+  static constexpr bool kIsPaired = kDType != DType::float32 && kCount % 2 == 0;
+
+  std::conditional_t<kIsPaired, Vector<uint32_t, (kCount + 1) / 2>, Vector<Element<kDType>, kCount>> words;
+
+  static __device__ Stored& at(void* data, int64_t offset) {
+    return *reinterpret_cast<Stored*>(static_cast<Element<kDType>*>(data) + offset);
+  }
+  static __device__ Stored load(const void* data, int64_t offset = 0) {
+    return at(const_cast<void*>(data), offset);
+  }
+
+  static __device__ Stored rounded(const float (&values)[kCount], float factor) {
+    Stored stored;
+#pragma unroll
+    for (int index = 0; index < kCount; index += kIsPaired ? 2 : 1) {
+      if constexpr (kIsPaired) {
+        stored.words.items[index / 2] = pack_pair<kDType>(values[index] * factor, values[index + 1] * factor);
+      } else {
+        stored.words.items[index] = static_cast<Element<kDType>>(values[index] * factor);
+      }
+    }
+    return stored;
+  }
+
+  __device__ float operator[](int index) const {
+    if constexpr (!kIsPaired) {
+      return static_cast<float>(words.items[index]);
+    } else if constexpr (kDType == DType::float16) {
+      return __half2float(__ushort_as_half(words.items[index / 2] >> (index % 2 * 16)));
+    } else {
+      return __uint_as_float(index % 2 == 0 ? words.items[index / 2] << 16
+                                            : words.items[index / 2] & 0xffff0000U);
+    }
+  }
+};
 
 template <int kCount>
 __device__ __forceinline__ void load_floats(float (&values)[kCount], const void* data, DType dtype,
                                             int64_t offset) {
   with_dtype(dtype, [&](auto known) {
-    const auto stored = load_vector<known(), kCount>(data, offset);
+    const auto stored = Stored<known(), kCount>::load(data, offset);
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) values[index] = static_cast<float>(stored.items[index]);
+    for (int index = 0; index < kCount; ++index) values[index] = stored[index];
   });
 }
 
@@ -78,12 +111,8 @@ template <int kCount>
 __device__ __forceinline__ void store_floats(void* data, DType dtype, int64_t offset,
                                              const float (&values)[kCount], float factor) {
   with_dtype(dtype, [&](auto known) {
-    using Stored = Element<known()>;
-    Vector<Stored, kCount> stored;
-#pragma unroll
-    for (int index = 0; index < kCount; ++index)
-      stored.items[index] = static_cast<Stored>(values[index] * factor);
-    *reinterpret_cast<Vector<Stored, kCount>*>(static_cast<Stored*>(data) + offset) = stored;
+    using Target = Stored<known(), kCount>;
+    Target::at(data, offset) = Target::rounded(values, factor);
   });
 }
 

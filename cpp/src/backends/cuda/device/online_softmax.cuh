@@ -87,6 +87,7 @@ class OnlineSoftmax {
 
   template <int kDim>
   __device__ __forceinline__ void rescale(Fragment<kDim>& sums) const {
+    if (__all_sync(kAllLanes, decays_[0] == 1.0F && decays_[1] == 1.0F)) return;
 #pragma unroll
     for (int index = 0; index < kDim / 2; ++index) sums.values[index] *= decays_[index / 2 % 2];
   }

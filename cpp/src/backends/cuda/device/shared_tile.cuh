@@ -26,23 +26,29 @@ struct alignas(1024) SharedTile {
     return shared_address(bytes) + chunk / 8 * kPanelBytes + row * kRowBytes + (chunk % 8 ^ row % 8) * 16;
   }
 
-  /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane i knows the source of the i-th.
-  /// A null source, and channels from `dim` on, give zeros: tensor cores would turn a stale NaN times 0 into
+  /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane first_lane + i knows the source of the
+  /// i-th. A null source, and channels from `dim` on, give zeros: tensor cores turn a stale NaN times 0 into
   /// NaN.
   template <int kCount>
-  __device__ __forceinline__ void gather(int first_row, const void* source, int dim) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int chunk = lane % 8;
+  __device__ __forceinline__ void gather(int first_row, const void* source, int dim, int first_lane = 0) {
+    constexpr int kPasses = kCount / 4;
+    const int own_row = threadIdx.x % kWarpSize / 8;
+    const int chunk = threadIdx.x % 8;
+    // All the shuffles come first, since each would queue behind the copies before it.
+    unsigned long long from[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kCount / 4; ++pass) {
-      const int row = 4 * pass + lane / 8;
-      const auto from = __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(source), row);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      from[pass] = __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(source),
+                               first_lane + 4 * pass + own_row);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t to = address(4 * pass + own_row, chunk) + first_row * kRowBytes;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int bytes_read = from != 0 && panel * kPanelChannels + 8 * chunk < dim ? 16 : 0;
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                         address(row, chunk) + first_row * kRowBytes + panel * kPanelBytes),
-                     "l"(from + 16 * chunk + panel * kRowBytes), "r"(bytes_read)
+        const int bytes_read = from[pass] != 0 && panel * kPanelChannels + 8 * chunk < dim ? 16 : 0;
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to + panel * kPanelBytes),
+                     "l"(from[pass] + 16 * chunk + panel * kRowBytes), "r"(bytes_read)
                      : "memory");
       }
     }

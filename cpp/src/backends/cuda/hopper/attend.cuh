@@ -3,7 +3,9 @@
 #pragma once
 
 #include "backends/cuda/hopper/consumer.cuh"
-#include "backends/cuda/hopper/producers.cuh"
+#include "backends/cuda/hopper/dispatcher.cuh"
+#include "backends/cuda/hopper/page_loader.cuh"
+#include "backends/cuda/hopper/query_loader.cuh"
 
 namespace cascadekv::cuda::hopper {
 
@@ -19,6 +21,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const __grid_consta
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   let_next_kernel_start();
   if (threadIdx.x == 0) shared.init_barriers();
+  if (warp == 1) prefetch_schedule(run);
   __syncthreads();
 
   if (warp < kGroupWarps) {
@@ -28,7 +31,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const __grid_consta
     } else if (warp == 1) {
       load_queries(run, shared);
     } else {
-      load_pages(run, maps, shared, warp == 2);
+      PageLoader<kDim>(run, maps, shared, warp == 2).run_tasks();
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {

@@ -26,6 +26,10 @@ class Barrier {
                  : "memory");
   }
 
+  __device__ void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   /// Arrives once this thread's gathers have landed.
   __device__ void arrive_after_gathers() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

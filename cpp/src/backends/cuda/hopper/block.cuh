@@ -9,6 +9,13 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kConsumerGroups = 2;
 
+/// Rows that are gathered together.
+inline constexpr int kGranule = 16;
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// A task, and which consumer warpgroups run it.
 struct Assignment {
   static constexpr int kNobody = 0;  ///< There are no more tasks.
@@ -16,17 +23,18 @@ struct Assignment {
 
   Task task;
   int groups;            ///< A bit for each.
-  bool has_whole_boxes;  ///< The copy engine can address the cache, and none of the item's boxes crosses a
-                         ///< page.
+  bool has_whole_boxes;  ///< The copy engine can address the cache, and no box crosses a page.
 
   [[nodiscard]] __device__ bool includes(int group) const { return (groups >> group & 1) != 0; }
   [[nodiscard]] __device__ int first_row(int group) const { return groups == kBoth ? group * kGroupRows : 0; }
   /// Steps start at a multiple of the copy engine's box.
   [[nodiscard]] __device__ int first_key() const { return task.item.key_begin & -kKeyAlignment; }
-  /// Whether the copy engine loads a step. Any other is gathered by rows, which leaves zeros outside the
-  /// item.
+  /// Whether some keys go through the copy engine: those wholly inside the item, or as zeros wholly outside.
+  /// Otherwise they are gathered by rows, which can leave zeros in just the rows outside.
   [[nodiscard]] __device__ bool is_boxed(int first_key, int keys) const {
-    return has_whole_boxes && first_key >= task.item.key_begin && first_key + keys <= task.item.key_end;
+    const WorkItem& item = task.item;
+    return has_whole_boxes &&
+           (first_key >= item.key_end || (first_key >= item.key_begin && first_key + keys <= item.key_end));
   }
 };
 

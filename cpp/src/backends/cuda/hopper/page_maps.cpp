@@ -31,7 +31,7 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
   return encode_tiled != nullptr &&
          encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data, sizes.data(), byte_strides.data(),
                       box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                      CU_TENSOR_MAP_SWIZZLE_128B, static_cast<CUtensorMapL2promotion>(knob("K_PROMO", 2)),
+                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -40,7 +40,7 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
 PageMaps map_pages(const CacheView& cache) {
   PageMaps maps{};
   const int box_rows = cache.page_size % kKeyAlignment == kFewestBoxRows ? kFewestBoxRows : kKeyAlignment;
-  if (knob("K_TMA", 1) != 0 && cache.page_size >= box_rows && encode(maps.k, cache, cache.k, box_rows) &&
+  if (cache.page_size >= box_rows && encode(maps.k, cache, cache.k, box_rows) &&
       encode(maps.v, cache, cache.v, box_rows)) {
     maps.box_rows = box_rows;
   }

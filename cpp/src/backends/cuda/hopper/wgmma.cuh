@@ -32,10 +32,10 @@ class Descriptor {
 #define CASCADEKV_NAMES_32                                                                               \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
   "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define CASCADEKV_NAMES_64                                                                                \
-  CASCADEKV_NAMES_32                                                                                      \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
-      "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define CASCADEKV_NAMES_64                                                                            \
+  CASCADEKV_NAMES_32                                                                                  \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+  "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define CASCADEKV_WGMMA_AS(type, columns, count, operands, ...)                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
                " {" CASCADEKV_NAMES_##count "}, " operands ";"                       \

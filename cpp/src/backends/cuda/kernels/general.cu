@@ -142,12 +142,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
       float added[kWarpRows][4] = {};  // A step is summed apart, which keeps long sums accurate.
 #pragma unroll 4
       for (int key = 0; key < kKeysPerStep; ++key) {
-        const auto v = load_vector<DType::float32, 4>(staged, key * kPitch + 4 * lane);
+        const auto v = Stored<DType::float32, 4>::load(staged, key * kPitch + 4 * lane);
         for_each_row([&](int index) {
           const float weight = __shfl_sync(kAllLanes, weights[index], key);
 #pragma unroll
-          for (int part = 0; part < 4; ++part)
-            added[index][part] = fmaf(weight, v.items[part], added[index][part]);
+          for (int part = 0; part < 4; ++part) added[index][part] = fmaf(weight, v[part], added[index][part]);
         });
       }
       for_each_row([&](int index) {

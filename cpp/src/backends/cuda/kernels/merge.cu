@@ -1,7 +1,5 @@
 // The n-way merge. A thread owns one vector of one head's channels. Where that leaves the device short of
 // threads, threadIdx.y spreads the sets of a row over several, whose sums meet in a fixed order.
-#include <bit>
-
 #include "backends/cuda/alignment.h"
 #include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/device/rows.cuh"
@@ -11,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxWays = 32;
-constexpr int kBusyThreadsPerMultiprocessor = 768;
+constexpr int kResidentBlocks = 4;
 
 /// Values weighted by 2^(lse - peak).
 template <int kWidth>
@@ -47,14 +45,14 @@ __device__ RunningMerge<kWidth> merge_own_sets(const MergeArguments& arguments, 
 
   RunningMerge<kWidth> merged;
   for (int left = static_cast<int>(range.end - first); left > 0; left -= kBatch * ways) {
-    Vector<Element<kDType>, kWidth> loaded[kBatch];
+    Stored<kDType, kWidth> loaded[kBatch];
     float lse[kBatch];
 #pragma unroll
     for (int set = 0; set < kBatch; ++set, values += value_step, lses += lse_step) {
       lse[set] = -kInfinity;
       if (set * ways >= left) continue;
       lse[set] = *lses;
-      loaded[set] = load_vector<kDType, kWidth>(values, 0);
+      loaded[set] = Stored<kDType, kWidth>::load(values);
     }
     float peak = -kInfinity;
 #pragma unroll
@@ -67,7 +65,7 @@ __device__ RunningMerge<kWidth> merge_own_sets(const MergeArguments& arguments, 
       merged.total += weight;
 #pragma unroll
       for (int lane = 0; lane < kWidth; ++lane) {
-        merged.sums[lane] = fmaf(weight, static_cast<float>(loaded[set].items[lane]), merged.sums[lane]);
+        merged.sums[lane] = fmaf(weight, loaded[set][lane], merged.sums[lane]);
       }
     }
   }
@@ -102,8 +100,8 @@ __device__ void combine_ways(RunningMerge<kWidth>& merged) {
 }
 
 template <DType kDType, int kWidth, int kBatch>
-__global__ __launch_bounds__(kThreads) void merge_kernel(const __grid_constant__ MergeArguments arguments,
-                                                         unsigned blocks_per_row) {
+__global__ __launch_bounds__(kThreads, kBatch == 2 ? 5 : kResidentBlocks) void merge_kernel(
+    const __grid_constant__ MergeArguments arguments, unsigned blocks_per_row) {
   let_next_kernel_start();
   const int index = blockIdx.x / blocks_per_row;
   const unsigned vector = blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x;
@@ -129,10 +127,11 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const __grid_constant__
 template <DType kDType, int kWidth, int kBatch>
 void launch_merge(const MergeArguments& arguments, const Queue& queue) {
   const int64_t vectors = int64_t{arguments.heads} * (arguments.dim / kWidth);  // In a row.
-  const int64_t wanted = int64_t{queue.card.multiprocessors} * kBusyThreadsPerMultiprocessor;
+  // More ways only while all blocks stay resident, since a short second wave would leave memory idle.
+  const int64_t resident = int64_t{queue.card.multiprocessors} * kResidentBlocks * kThreads;
   int ways = 1;
   while (ways < kMaxWays && ways * kBatch < arguments.typical_sets() &&
-         ways * vectors * arguments.rows < wanted) {
+         2 * ways * vectors * arguments.rows <= resident) {
     ways *= 2;
   }
   const int64_t across = std::min<int64_t>(kThreads / ways, round_up<int64_t>(vectors, kWarpSize));
