@@ -28,7 +28,7 @@ _ROUNDS = 5
 def measure_ceilings(device: str, dtype: str) -> Ceilings:
     """The matrix rate is for `dtype` on a GPU. On the CPU it is for float32, in which all dtypes compute."""
     if device == "cpu":
-        return Ceilings(_read_rate(device, 256 << 20), _matrix_rate(device, torch.float32, 1024))
+        return Ceilings(_read_rate(device, 256 << 20), _matrix_rate(device, torch.float32, 2048))
     return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
 
 
@@ -37,7 +37,9 @@ def _read_rate(device: str, size: int) -> float:
     readers: dict[str, Step] = {"sum": lambda _: data.sum()}
     if device == "cpu":
         matrix = data.view(-1, 4096)
+        array = matrix.numpy()
         readers["matrix-vector"] = lambda _: matrix @ matrix[0]
+        readers["NumPy matrix-vector"] = lambda _: array @ array[0]
     else:
         try:
             readers["kernel"] = _bare_reader(data)
@@ -66,5 +68,7 @@ def _bare_reader(data: torch.Tensor) -> Step:
 
 def _matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
     left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
-    times = medians({"gemm": lambda _: torch.mm(left, right, out=out)}, 2, device, _ROUNDS)
-    return 2 * size**3 / times["gemm"] * 1e6
+    products: dict[str, Step] = {"torch": lambda _: torch.mm(left, right, out=out)}
+    if device == "cpu":  # The two bring different BLAS libraries, and either may suit the processor.
+        products["NumPy"] = lambda _: np.matmul(left.numpy(), right.numpy(), out=out.numpy())
+    return 2 * size**3 / min(medians(products, 2, device, _ROUNDS).values()) * 1e6

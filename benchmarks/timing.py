@@ -18,6 +18,8 @@ _MIN_ROUNDS = 3
 _GPU_BUDGET_US = 40e3
 _CPU_BUDGET_US = 1e6
 _L2_EVICTION_BYTES = 256 << 20
+_IDLE_SECONDS = 0.01  # The CPU time of a running thread may be counted only once a scheduler tick.
+_IDLE_TRIES = 30
 
 
 def medians(steps: Mapping[str, Step], layers: int, device: str, rounds: int = ROUNDS) -> dict[str, float]:
@@ -67,6 +69,7 @@ def graph_medians(graphs: Mapping[str, Graph], rounds: int = ROUNDS) -> dict[str
 
 def wall_medians(steps: Mapping[str, Step], layers: int, rounds: int = ROUNDS) -> dict[str, float]:
     def microseconds(step: Step) -> float:
+        _wait_for_idle_threads()
         start = time.perf_counter()
         for layer in range(layers):
             step(layer)
@@ -77,13 +80,25 @@ def wall_medians(steps: Mapping[str, Step], layers: int, rounds: int = ROUNDS) -
     return {name: statistics.median(us for owner, us in samples if owner == name) for name in steps}
 
 
+def _wait_for_idle_threads() -> None:
+    """OpenMP and BLAS threads spin for up to 0.1 s after a call, on cores that the next contender needs."""
+    for _ in range(_IDLE_TRIES):
+        before = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 4:
+            return
+
+
 def _turns(costs: Mapping[str, float], budget: float, rounds: int) -> Iterator[str]:
-    """The order of samples. Each round starts with another name, and a name's turns are spread evenly."""
+    """The order of samples. Each round starts with another name, and a name's turns are spread evenly.
+
+    Every other round goes backwards, so that no name always inherits the caches of the same one.
+    """
     names = list(costs)
     turns = {name: min(rounds, max(_MIN_ROUNDS, math.floor(budget / max(costs[name], 1)))) for name in names}
     for round_ in range(rounds):
         for place in range(len(names)):
-            name = names[(round_ + place) % len(names)]
+            name = names[(round_ + (-place if round_ % 2 else place)) % len(names)]
             if (round_ + 1) * turns[name] // rounds > round_ * turns[name] // rounds:
                 yield name
 
