@@ -1,0 +1,16 @@
+"""Generation from Hugging Face models, with each shared prefix computed, stored and read once.
+
+A model or an option that cannot be computed exactly raises `ValueError`, which names it.
+"""
+
+try:
+    import torch  # noqa: F401
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError("cascadekv.hf needs torch and transformers: pip install 'cascadekv[hf]'") from error
+
+from ._document import prefill
+from ._generate import generate
+from ._verify import verify
+
+__all__ = ["generate", "prefill", "verify"]

@@ -1,0 +1,79 @@
+"""Prefills rows of tokens as a trie, so that a prefix which several rows share is computed once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .._cache.cache import Sequence
+from ._bridge import Bridge
+from ._model import PAGE_SIZE
+
+#: Tokens in one forward pass, which bounds its activations.
+_CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class _Node(NamedTuple):
+    """`members` are the rows that agree up to `end`. `sequence` holds their tokens up to `start`."""
+
+    sequence: Sequence
+    members: list[int]
+    start: int
+    end: int
+
+
+def prefill_rows(
+    bridge: Bridge, root: Sequence, rows: list[torch.Tensor], chunk_tokens: int | None = None
+) -> list[Sequence]:
+    """For each row of host tokens, a sequence of the bridge's that holds `root` and then the row."""
+    chunk_tokens = chunk_tokens or _CHUNK_TOKENS[bridge.model.device.type]
+    finished: dict[int, Sequence] = {}
+
+    def children(parent: Sequence, members: list[int], start: int) -> Iterator[_Node]:
+        by_token = defaultdict(list)
+        for member in members:
+            if len(rows[member]) == start:
+                finished[member] = bridge.fork(parent)
+            else:
+                by_token[int(rows[member][start])].append(member)
+        for group in by_token.values():
+            end = start + _common_length([rows[member][start:] for member in group])
+            yield _Node(bridge.fork(parent), group, start, end)
+
+    level = list(children(root, list(range(len(rows))), 0))
+    while level:
+        # Growing the pool once for the level saves moving it for each chunk.
+        bridge.store._reserve(sum((node.end - node.start) // PAGE_SIZE for node in level))
+        for chunk in _chunks(level, chunk_tokens):
+            tokens = [rows[node.members[0]][node.start : node.end] for node in chunk]
+            bridge.run_packed([node.sequence for node in chunk], tokens)
+        below = [child for node in level for child in children(node.sequence, node.members, node.end)]
+        bridge.free(node.sequence for node in level)
+        level = below
+    return [finished[row] for row in range(len(rows))]
+
+
+def _common_length(rows: list[torch.Tensor]) -> int:
+    length = min(map(len, rows))
+    for row in rows[1:]:
+        differences = (row[:length] != rows[0][:length]).nonzero()
+        if len(differences) > 0:
+            length = int(differences[0])
+    return length
+
+
+def _chunks(level: list[_Node], limit: int) -> Iterator[list[_Node]]:
+    """Cuts the nodes, laid end to end, every `limit` tokens."""
+    chunk, room = [], limit
+    for node in level:
+        start = node.start
+        while start < node.end:
+            end = min(node.end, start + room)
+            chunk.append(node._replace(start=start, end=end))
+            start, room = end, room - (end - start)
+            if room == 0:
+                yield chunk
+                chunk, room = [], limit
+    if chunk:
+        yield chunk

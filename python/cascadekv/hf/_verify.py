@@ -1,0 +1,71 @@
+"""A check of one model against its own eager attention."""
+
+from typing import Any
+
+import torch
+
+from ._generate import generate_with
+from ._model import Model, using_attention
+
+#: On the relative L2 error of the logits. In 16 bits both sides round in every layer.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_PREFIX_TOKENS = 37
+_TAIL_TOKENS = (2, 9, 5)
+_NEW_TOKENS = 4
+#: Eager attention needs memory in the square of the length, so a longer window is not crossed.
+_LONGEST_WINDOW = 1024
+
+
+def verify(model: Any) -> None:
+    """Generates from three padded rows with a shared prefix, and compares the logits with eager attention's.
+
+    Raises:
+        ValueError: The model is not supported.
+        RuntimeError: The logits differ by more than rounding explains.
+    """
+    checked = Model("hf.verify", model)
+    rows = _probe(checked)
+    width = max(map(len, rows))
+    input_ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0)) for row in rows])
+    mask = torch.stack([torch.arange(width) >= width - len(row) for row in rows])
+    options = {
+        "do_sample": False,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "max_new_tokens": _NEW_TOKENS,
+        "eos_token_id": None,
+        "stop_strings": None,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    result = generate_with(checked, input_ids.to(checked.device), mask, options)
+    actual = torch.stack(result.logits, 1).double()
+    steps = actual.shape[1]
+
+    keep = {"logits_to_keep": steps} if "logits_to_keep" in checked.parameters else {}
+    texts = [text[None, width - len(row) : -1] for text, row in zip(result.sequences, rows, strict=True)]
+    with torch.no_grad(), using_attention(checked, "eager"):
+        outputs = (model(input_ids=text, use_cache=False, **keep) for text in texts)
+        expected = torch.cat([output.logits[:, -steps:] for output in outputs]).double()
+
+    # An offset common to a row's logits changes no probability, and must not excuse an error.
+    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
+    error = float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
+    if not error <= _TOLERANCE[checked.dtype]:
+        raise RuntimeError(
+            f"hf.verify: the logits of {type(model).__name__} differ from eager attention's by {error:.2g} "
+            f"(relative L2), expected at most {_TOLERANCE[checked.dtype]:g} in {checked.dtype}"
+        )
+
+
+def _probe(model: Model) -> list[torch.Tensor]:
+    window = getattr(model.config, "sliding_window", None) or 0
+    length = _PREFIX_TOKENS + (window if window <= _LONGEST_WINDOW else 0)
+    if positions := getattr(model.config, "max_position_embeddings", None):
+        length = max(1, min(length, positions - max(_TAIL_TOKENS) - _NEW_TOKENS))
+    generator = torch.Generator().manual_seed(0)
+    prefix, *tails = (
+        torch.randint(model.config.vocab_size, (count,), generator=generator, device="cpu")
+        for count in (length, *_TAIL_TOKENS)
+    )
+    return [torch.cat([prefix, tail]) for tail in tails]

@@ -1,0 +1,79 @@
+"""Tiny random Hugging Face models, prompts for them, and what their own eager attention generates."""
+
+import functools
+
+import torch
+import transformers
+
+VOCABULARY = 97
+PAD = 0
+WINDOW = 11
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,  # Large enough that attention is far from uniform.
+    "pad_token_id": PAD,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": {**_MIXED, "head_dim": 64, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {**_MIXED, "head_dim": 32, "query_pre_attn_scalar": 24},
+    "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_oss": {**_MIXED, **_EXPERTS, "head_dim": 64, "max_position_embeddings": 131072},
+    # These two give their window only to the mask function.
+    "qwen2_moe": {
+        **_MIXED,
+        "use_sliding_window": True,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+    "phimoe": {**_EXPERTS, "sliding_window": WINDOW},
+}
+
+
+def build(family, device="cpu", **changes):
+    config = transformers.AutoConfig.for_model(family, **{**_COMMON, **FAMILIES.get(family, {}), **changes})
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
+    return model.to(device).eval()
+
+
+#: One model for all the tests that leave it as it is.
+shared = functools.cache(build)
+
+
+def tokens(count, seed):
+    return torch.randint(1, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+def forest():
+    """Rows with nested prefixes, a repeat, one that is a prefix of others, a stranger and a single token."""
+    root, branch = tokens(37, 1), tokens(18, 2)
+    first = torch.cat([root, branch, tokens(3, 3)])
+    others = [torch.cat([root, branch, tokens(7, 4)]), torch.cat([root, tokens(5, 5)])]
+    return [first, tokens(20, 6), *others, first, root[:20], tokens(1, 7)]
+
+
+def left_padded(rows, device):
+    width = max(map(len, rows))
+    ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0), value=PAD) for row in rows])
+    mask = torch.stack([torch.arange(width) >= width - len(row) for row in rows])
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}

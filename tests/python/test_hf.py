@@ -1,0 +1,239 @@
+"""cascadekv.hf against each model's own eager attention."""
+
+import copy
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from cascadekv import hf
+from support import models
+from support.models import forest, left_padded, tokens
+
+pytestmark = pytest.mark.default_kernels
+
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def check_against_eager(model, inputs, **options):
+    expected = model.generate(**inputs, **LOGITS, **options)
+    actual = hf.generate(model, **inputs, **LOGITS, **options)
+    assert type(actual) is type(expected)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), rtol=0, atol=1e-4)
+
+
+def alone(model, prompt, **options):
+    """The new tokens of stock generation from one unpadded row."""
+    return model.generate(**left_padded([prompt], model.device), **options)[:, len(prompt) :]
+
+
+def as_lists(answers):
+    return [answer.tolist() for answer in answers]
+
+
+class StopAt(transformers.StoppingCriteria):
+    def __init__(self, token):
+        self.token, self.calls = token, 0
+
+    def __call__(self, input_ids, scores, **_):
+        self.calls += 1
+        return input_ids[:, -1] == self.token
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_logits_and_tokens_match_eager_attention(device, family, num_beams):
+    inputs = left_padded(forest(), device)
+    check_against_eager(models.shared(family, device), inputs, max_new_tokens=14, num_beams=num_beams)
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_verify_accepts(device, family):
+    state = torch.get_rng_state()
+    assert hf.verify(models.shared(family, device)) is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2"])
+def test_bfloat16_is_about_as_accurate_as_sdpa(device, family):
+    low = copy.deepcopy(models.shared(family, device)).bfloat16()
+    low.set_attn_implementation("sdpa")
+    exact = copy.deepcopy(low).float()
+    inputs = left_padded([torch.cat([tokens(40, 0), tokens(3 + row, row)]) for row in range(16)], device)
+    width = inputs["input_ids"].shape[1]
+    # Every run is led through the same tokens.
+    options = {"max_new_tokens": 6, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) - width + 1]}
+    right, sdpa, ours = (
+        torch.stack(run(**inputs, **options, **LOGITS).logits)
+        for run in (exact.generate, low.generate, lambda **given: hf.generate(low, **given))
+    )
+    assert (ours - right).norm() <= 1.25 * (sdpa - right).norm()
+    hf.verify(low)
+
+
+def test_seeded_samples_are_those_of_stock_generation(device):
+    model, inputs = models.shared("llama", device), left_padded(forest()[:3], device)
+    options = {"do_sample": True, "top_p": 0.9, "num_return_sequences": 4, "max_new_tokens": 8}
+    torch.manual_seed(1)
+    expected = model.generate(**inputs, **options)
+    torch.manual_seed(1)
+    assert torch.equal(hf.generate(model, **inputs, **options), expected)
+    assert len(expected.unique(dim=0)) == 12
+
+
+@pytest.mark.parametrize("chunk", [None, 7])
+def test_each_distinct_prefix_is_computed_once(device, chunk):
+    model, rows, sizes = models.build("mistral", device), forest(), []
+    expected = model.generate(**left_padded(rows, device), max_new_tokens=1)
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()))
+    actual = hf.generate(model, **left_padded(rows, device), max_new_tokens=1, prefill_chunk_size=chunk)
+    assert torch.equal(actual, expected)
+    prefixes = {tuple(row[:end].tolist()) for row in rows for end in range(1, len(row))}
+    assert sum(sizes) == len(prefixes) + len(rows)
+    assert chunk is None or max(sizes) == chunk
+
+
+def test_the_mask_is_inferred_as_stock_generation_does(device):
+    inputs = {"input_ids": left_padded(forest(), device)["input_ids"]}
+    for eos in (5, models.PAD):  # Where padding is also the end token, it counts as text.
+        check_against_eager(models.shared("llama", device), inputs, max_new_tokens=3, eos_token_id=eos)
+
+
+def test_a_single_token_needs_no_prefill(device):
+    check_against_eager(models.shared("gpt2", device), left_padded([tokens(1, 0)], device), max_new_tokens=3)
+
+
+def test_windows_count_real_tokens(device):
+    model, text = models.shared("mistral", device), tokens(30, 0)
+    ids = torch.cat([text[:26], torch.zeros(6, dtype=torch.long), text[26:]])[None].to(device)
+    actual = hf.generate(model, ids, ids != 0, max_new_tokens=6)[:, 36:]
+    assert torch.equal(actual, alone(model, text, max_new_tokens=6))
+
+
+def test_streamers_criteria_and_configs_pass_through(device):
+    class Recorder(list):
+        def put(self, value):
+            self.append(value.tolist())
+
+        def end(self):
+            self.append("end")
+
+    model, inputs = models.shared("llama", device), left_padded([tokens(30, 0)], device)
+    stop = int(alone(model, tokens(30, 0), max_new_tokens=4)[0, -1])
+    config = transformers.GenerationConfig(max_new_tokens=20, repetition_penalty=1.01)
+    stock, ours = Recorder(), Recorder()
+    model.generate(**inputs, generation_config=config, streamer=stock, stopping_criteria=[StopAt(stop)])
+    hf.generate(model, **inputs, generation_config=config, streamer=ours, stopping_criteria=[StopAt(stop)])
+    assert ours == stock
+    assert ours[-2:] == [[stop], "end"]
+
+
+def test_the_result_holds_no_cache(device):
+    model = models.shared("llama", device)
+    result = hf.generate(model, **left_padded(forest(), device), max_new_tokens=2, **LOGITS)
+    assert list(result) == ["sequences", "logits"]
+
+
+def test_a_checkpoints_choice_of_cache_is_overridden(device):
+    model, inputs = models.build("llama", device), left_padded(forest(), device)
+    expected = model.generate(**inputs, max_new_tokens=4)
+    model.generation_config.use_cache, model.generation_config.cache_implementation = False, "static"
+    assert torch.equal(hf.generate(model, **inputs, max_new_tokens=4), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"]
+)
+def test_a_document_answers_as_each_row_does_alone(device, family, options):
+    model, text = models.shared(family, device), tokens(45, 0)
+    questions = [tokens(6, 1), tokens(1, 2), torch.cat([tokens(6, 1), tokens(20, 3)]), tokens(0, 4)]
+    options = {**options, "max_new_tokens": 8, "repetition_penalty": 1.3}
+    expected = [as_lists(alone(model, torch.cat([text, question]), **options)) for question in questions]
+    document = hf.prefill(model, text[None].to(device))
+    text.zero_()
+    pages = document._store.pages_used
+    assert as_lists(document.generate(questions, **options)) == [row for rows in expected for row in rows]
+    assert as_lists(document.generate([questions[2].tolist()], **options)) == expected[2]
+    assert as_lists(document.generate([questions[0][None].to(device)], **options)) == expected[0]
+    assert document.generate([]) == []
+    assert document._store.pages_used == pages
+
+
+@pytest.mark.parametrize("ending", ["eos", "criterion", "beams"])
+def test_answers_end_with_the_token_that_ended_them(device, ending):
+    model, text = models.shared("llama", device), tokens(20, 0)
+    questions = [tokens(3 + seed, seed) for seed in range(1, 5)]
+    common = {"max_new_tokens": 12, **({"num_beams": 2, "length_penalty": 0.0} if ending == "beams" else {})}
+    stop = int(alone(model, torch.cat([text, questions[0]]), **common)[0, 2])
+    criterion = StopAt(stop)
+    options = common | (
+        {"stopping_criteria": [criterion]} if ending == "criterion" else {"eos_token_id": stop}
+    )
+    answers = hf.prefill(model, text).generate(questions, **options)
+    assert criterion.calls == (12 if ending == "criterion" else 0)
+    assert as_lists(answers) == [alone(model, torch.cat([text, q]), **options)[0].tolist() for q in questions]
+    assert len(set(map(len, answers))) > 1
+
+
+def test_an_exception_leaves_the_model_and_the_document_as_they_were(device):
+    model = models.build("llama", device)
+    model.set_attn_implementation("sdpa")
+    document = hf.prefill(model, tokens(40, 0))
+    expected = as_lists(document.generate([tokens(5, 1)], max_new_tokens=4))
+    before = model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.layers[1].register_forward_pre_hook(interrupt):
+        for call in (
+            lambda: document.generate([tokens(5, 1)], max_new_tokens=4),
+            lambda: hf.generate(model, tokens(9, 0)[None].to(device), max_new_tokens=4),
+            lambda: hf.prefill(model, tokens(9, 0)),
+            lambda: hf.verify(model),
+        ):
+            with pytest.raises(KeyboardInterrupt):
+                call()
+            assert model.config._attn_implementation == "sdpa"
+    assert (model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used) == before
+    assert as_lists(document.generate([tokens(5, 1)], max_new_tokens=4)) == expected
+
+
+def test_threads_may_share_a_model_and_a_document(device):
+    model = models.shared("llama", device)
+    document = hf.prefill(model, tokens(40, 0))
+
+    def answer(seed):
+        if seed % 2:
+            return as_lists(document.generate([tokens(5, seed)], max_new_tokens=6))
+        return as_lists(hf.generate(model, tokens(9, seed)[None].to(device), max_new_tokens=6))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.skipif(
+    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
+)
+def test_smollm2(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    ).to(device)
+    text = "The lighthouse keeper, Ada, rowed to the village every Friday for oil, bread and letters.\n"
+    questions = ["Question: Who is the keeper?\nAnswer:", "Question: On which day did she row out?\nAnswer:"]
+    inputs = tokenizer([text + question for question in questions], padding=True, return_tensors="pt")
+    for num_beams in (1, 3):
+        check_against_eager(model, inputs.to(device), max_new_tokens=8, num_beams=num_beams)
+
+    options = {"max_new_tokens": 16, "stop_strings": ["."], "tokenizer": tokenizer}
+    text_ids, *question_ids = (torch.tensor(ids) for ids in tokenizer([text, *questions]).input_ids)
+    expected = [alone(model, torch.cat([text_ids, ids]), **options)[0] for ids in question_ids]
+    assert as_lists(hf.prefill(model, text_ids).generate(question_ids, **options)) == as_lists(expected)
+    hf.verify(model)
+    hf.verify(model.bfloat16())
