@@ -26,7 +26,7 @@ class StreamingAttention : VectorMath<Isa> {
     std::array<const Stored*, kRuns> now;
     std::array<const Element*, kRuns> later;
 
-    Floats read(int run, int64_t channel) const { return load(now[run] + channel); }
+    [[nodiscard]] Floats read(int run, int64_t channel) const { return load(now[run] + channel); }
     void prefetch(int first_run, int runs, int64_t channel) const {
       if (channel * sizeof(Element) % kCacheLine != 0) return;
       for (int run = first_run; run < first_run + runs; ++run) Math::prefetch(later[run] + channel, 1);
