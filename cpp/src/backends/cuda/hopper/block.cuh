@@ -9,8 +9,8 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kConsumerGroups = 2;
 
-/// Rows that are gathered together.
-inline constexpr int kGranule = 16;
+/// Rows that are loaded the same way, and the depth of one tensor-core instruction.
+inline constexpr int kGranule = kKeyAlignment;
 
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -29,12 +29,12 @@ struct Assignment {
   [[nodiscard]] __device__ int first_row(int group) const { return groups == kBoth ? group * kGroupRows : 0; }
   /// Steps start at a multiple of the copy engine's box.
   [[nodiscard]] __device__ int first_key() const { return task.item.key_begin & -kKeyAlignment; }
-  /// Whether some keys go through the copy engine: those wholly inside the item, or as zeros wholly outside.
-  /// Otherwise they are gathered by rows, which can leave zeros in just the rows outside.
+  /// Whether the copy engine can load what the item has of some granules. One that the item covers only in
+  /// part is gathered by rows instead, which can leave zeros in the others.
   [[nodiscard]] __device__ bool is_boxed(int first_key, int keys) const {
     const WorkItem& item = task.item;
-    return has_whole_boxes &&
-           (first_key >= item.key_end || (first_key >= item.key_begin && first_key + keys <= item.key_end));
+    return has_whole_boxes && first_key >= item.key_begin &&
+           (first_key + keys <= item.key_end || item.key_end % kGranule == 0);
   }
 };
 

@@ -53,7 +53,7 @@ class Consumer {
     for (first_key += kKeys; first_key < key_end; first_key += kKeys) {
       begin_scores(scores, takes_turns, !assignment.is_boxed(first_key, kKeys));
       softmax.rescale(sums);
-      begin_sums(sums, weights, !assignment.is_boxed(first_key - kKeys, kKeys));
+      begin_sums(sums, weights, kKeys, !assignment.is_boxed(first_key - kKeys, kKeys));
       if (takes_turns) pass_turn();
       end_scores<1>(scores, first_key + kKeys >= key_end);
       softmax.weigh(scores, first_key);
@@ -63,7 +63,7 @@ class Consumer {
 
     softmax.rescale(sums);
     if (takes_turns) wait_for_turn();
-    begin_sums(sums, weights, !assignment.is_boxed(first_key - kKeys, kKeys));
+    begin_sums(sums, weights, key_end - (first_key - kKeys), !assignment.is_boxed(first_key - kKeys, kKeys));
     if (takes_turns && group_ == 0) pass_turn();
     end_sums(sums);
     softmax.template store<kDType>(sums);
@@ -94,10 +94,10 @@ class Consumer {
   }
 
   __device__ __forceinline__ void begin_sums(Fragment<kDim>& sums, PackedFragment<kKeys>& weights,
-                                             bool is_gathered) {
+                                             int live_keys, bool is_gathered) {
     shared_.value_ring.wait_until_filled(value_);
     if (is_gathered) see_gathered_tiles();
-    start_sums<kDType>(sums, weights, shared_.values[value_.slot]);
+    start_sums<kDType>(sums, weights, shared_.values[value_.slot], live_keys);
   }
 
   __device__ __forceinline__ void end_sums(Fragment<kDim>& sums) {

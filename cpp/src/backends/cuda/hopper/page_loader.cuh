@@ -67,13 +67,15 @@ class PageLoader {
     wait_for_earlier_kernels();
   }
 
+  /// Granules past the item stay stale: their scores are replaced, and their values are not multiplied.
   __device__ __forceinline__ void load_step(const Assignment& assignment, int first_key) {
     Tile& tile = (is_keys_ ? shared_.keys : shared_.values)[stage_.slot];
     Barrier& filled = ring_.filled[stage_.slot];
-    const bool has_box =
+    const WorkItem& item = assignment.task.item;
+    const bool may_box =
         box_row() < kKeys && assignment.is_boxed(first_key + (box_row() & -kGranule), kGranule);
-    // A box outside the item is asked of page -1, for which the engine gives zeros.
-    const Place box = place_of(run_.schedule, assignment.task.item, has_box ? first_key + box_row() : -1);
+    const Place box = place_of(run_.schedule, item, may_box ? first_key + box_row() : -1);
+    const bool has_box = may_box && first_key + box_row() < item.key_end;
     const uint32_t box_bytes = has_box ? box_rows_ * Tile::kRowBytes : 0;
 
     if (assignment.is_boxed(first_key, kKeys)) {
@@ -86,18 +88,17 @@ class PageLoader {
 #pragma unroll
     for (int part = 0; part < kKeys / kWarpSize; ++part) {
       const int key = first_key + part * kWarpSize + lane();
-      places[part] = place_of(run_.schedule, assignment.task.item,
-                              assignment.is_boxed(key & -kGranule, kGranule) ? -1 : key);
+      places[part] = place_of(run_.schedule, item, assignment.is_boxed(key & -kGranule, kGranule) ? -1 : key);
     }
     ring_.wait_until_free(stage_);
-    // Scores outside the item are replaced, so there the keys need not even be zeros.
-    if (has_box && !(is_keys_ && box.page == Place::kNowhere)) {
+    if (has_box) {
       filled.expect(box_bytes);
       copy_box(tile, box, assignment, filled);
     }
     const PagesView& pages = is_keys_ ? run_.arguments.cache.k : run_.arguments.cache.v;
 #pragma unroll
     for (int row = 0; row < kKeys; row += kGranule) {
+      if (first_key + row >= item.key_end) break;
       if (assignment.is_boxed(first_key + row, kGranule)) continue;
       const void* source = key_source(pages, places[row / kWarpSize], assignment.task.slice.kv_head);
       tile.template gather<kGranule>(row, source, run_.partials.dim, row % kWarpSize);

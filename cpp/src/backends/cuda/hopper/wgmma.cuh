@@ -124,25 +124,41 @@ __device__ __forceinline__ void start_scores(Fragment<kKeys>& scores,
   commit_product();
 }
 
-/// Starts sums += weights x values.
+/// The part of sums += weights x values that comes from the 16 keys at `key`.
 template <DType kDType, int kKeys, int kDim>
-__device__ __forceinline__ void start_sums(Fragment<kDim>& sums, PackedFragment<kKeys>& weights,
-                                           const SharedTile<kKeys, kDim>& values) {
+__device__ __forceinline__ void add_values(Fragment<kDim>& sums, const PackedFragment<kKeys>& weights,
+                                           const SharedTile<kKeys, kDim>& values, int key) {
   constexpr int kColumns = kDim < 128 ? kDim : 128;
   const Descriptor right(values);
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += kColumns) {
+    const int offset = channel / values.kPanelChannels * values.kPanelBytes + key * values.kRowBytes;
+    multiply_registers<kDType, kColumns>(sums.values + channel / 2, weights.pairs + key / 4,
+                                         right.at(offset));
+  }
+}
+
+/// Starts sums += weights x values over the first `live_keys`, rounded up to 16. Fewer than all of them make
+/// several products, since no branch may stand inside one.
+template <DType kDType, int kKeys, int kDim>
+__device__ __forceinline__ void start_sums(Fragment<kDim>& sums, PackedFragment<kKeys>& weights,
+                                           const SharedTile<kKeys, kDim>& values, int live_keys) {
   pin(sums);
   pin(weights);
-  begin_product();
+  if (live_keys > kKeys - 16) {
+    begin_product();
 #pragma unroll
-  for (int key = 0; key < kKeys; key += 16) {
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += kColumns) {
-      const int offset = channel / values.kPanelChannels * values.kPanelBytes + key * values.kRowBytes;
-      multiply_registers<kDType, kColumns>(sums.values + channel / 2, weights.pairs + key / 4,
-                                           right.at(offset));
-    }
+    for (int key = 0; key < kKeys; key += 16) add_values<kDType>(sums, weights, values, key);
+    commit_product();
+    return;
   }
-  commit_product();
+#pragma unroll
+  for (int key = 0; key < kKeys - 16; key += 16) {
+    if (key > 0 && key >= live_keys) break;
+    begin_product();
+    add_values<kDType>(sums, weights, values, key);
+    commit_product();
+  }
 }
 
 }  // namespace cascadekv::cuda::hopper
