@@ -1,0 +1,44 @@
+"""The generation benchmark and examples, run as a user runs them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+needs_model = pytest.mark.skipif(
+    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
+)
+
+
+def output_of(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.mark.default_kernels
+def test_the_benchmark_agrees_with_the_stock_recipe(device):
+    options = ["--model=tiny", "--dtype=float32", "--cases=1x80", "--recipes=static", "--new-tokens=3"]
+    rows = [
+        line.split("|") for line in output_of("-m", "benchmarks.generation", "--device", device, *options)
+    ]
+    assert [row[1].strip() for row in rows[-2:]] == ["cascadekv", "static"]
+    assert all(float(row[4]) > 0 and float(row[6]) < 1e-4 for row in rows[-2:])
+
+
+@needs_model
+def test_best_of_n_ranks_its_samples():
+    _, *answers = output_of("examples/best_of_n.py", "--samples", "4")
+    scores = [float(line.split()[0]) for line in answers]
+    assert len(set(answers)) == 4
+    assert scores == sorted(scores, reverse=True)
+
+
+@needs_model
+def test_every_document_question_is_answered():
+    answers = [line for line in output_of("examples/document_questions.py") if line.startswith("A: ")]
+    assert len(set(answers)) == 5
