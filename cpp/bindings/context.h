@@ -1,6 +1,7 @@
 // Turns the Python arguments of one call into the core's, and keeps borrowed arrays alive meanwhile.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -13,9 +14,7 @@
 
 namespace cascadekv::python {
 
-inline Stream to_stream(std::uintptr_t handle) {
-  return {reinterpret_cast<void*>(handle)};
-}  // NOLINT(performance-no-int-to-ptr)
+inline Stream to_stream(std::uintptr_t handle) { return {std::bit_cast<void*>(handle)}; }
 
 class Context {
  public:

@@ -87,7 +87,7 @@ class CudaExecutor final : public Executor {
       if (merge_count_ > 0) merge(run_.partials.merge(merges_, merge_count_, arguments.result), queue);
     };
     if (cudaGraph_t graph = capturing_graph(queue.stream)) {
-      memory_.lend_to_graph(block_, graph);
+      block_->lend_to(graph);
       enqueue();
     } else {
       block_->use(queue.stream, enqueue);

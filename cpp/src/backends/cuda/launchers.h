@@ -1,7 +1,8 @@
 // The host entry points of the kernels.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <bit>
 
 #include "backends/cuda/runtime.h"
 #include "contract/arguments.h"
@@ -19,7 +20,7 @@ struct Run {
 };
 
 /// The tensor-core kernels pad the head dim to 64, 128 or 256.
-constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
+constexpr int padded_dim(int dim) { return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(dim))); }
 inline constexpr int kMaxTensorCoreDim = 256;
 
 namespace hopper {

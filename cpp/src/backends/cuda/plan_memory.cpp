@@ -76,25 +76,6 @@ void PlanMemory::upload(Block& block, size_t bytes, const std::function<void(std
   });
 }
 
-void PlanMemory::lend_to_graph(const std::shared_ptr<Block>& block, cudaGraph_t graph) {
-  const OutsideCapture outside;
-  // A capture cannot depend on work outside it, so the upload has to be over.
-  check(cudaEventSynchronize(block->last_use_.get()), "finish uploading a plan");
-  block->is_in_graph_ = true;
-
-  using Loan = std::shared_ptr<Block>;
-  const auto give_back = [](void* erased) {
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(erased));
-    PlanMemory& memory = (*loan)->memory_;
-    const std::scoped_lock lock(memory.returned_mutex_);
-    memory.returned_.push_back(std::move(*loan));
-  };
-  cudaUserObject_t object = nullptr;
-  check(cudaUserObjectCreate(&object, new Loan(block), give_back, 1, cudaUserObjectNoDestructorSync),
-        "tie a plan to a graph");
-  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie a plan to a graph");
-}
-
 Block::Block(PlanMemory& memory, size_t bytes, cudaStream_t stream)
     : memory_(memory), bytes_(bytes), last_stream_id_(id_of(stream)) {
   use(stream, [&] {
@@ -107,6 +88,26 @@ Block::~Block() {
   const OutsideCapture outside;
   if (cudaStreamWaitEvent(memory_.reclaiming_, last_use_.get()) == cudaSuccess)
     cudaFreeAsync(data_, memory_.reclaiming_);
+}
+
+void Block::lend_to(cudaGraph_t graph) {
+  const OutsideCapture outside;
+  // A capture cannot depend on work outside it, so the upload has to be over.
+  check(cudaEventSynchronize(last_use_.get()), "finish uploading a plan");
+  is_in_graph_ = true;
+
+  using Loan = std::shared_ptr<Block>;
+  const auto give_back = [](void* erased) {
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(erased));
+    PlanMemory& memory = (*loan)->memory_;
+    const std::scoped_lock lock(memory.returned_mutex_);
+    memory.returned_.push_back(std::move(*loan));
+  };
+  cudaUserObject_t object = nullptr;
+  check(cudaUserObjectCreate(&object, new Loan(shared_from_this()), give_back, 1,
+                             cudaUserObjectNoDestructorSync),
+        "tie a plan to a graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie a plan to a graph");
 }
 
 void Block::follow_last_use(cudaStream_t stream) {

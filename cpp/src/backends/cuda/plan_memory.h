@@ -25,8 +25,6 @@ class PlanMemory {
   std::shared_ptr<Block> allocate(size_t bytes, cudaStream_t stream);
   /// Queues a copy to the start of `block` of the bytes that `fill` writes.
   void upload(Block& block, size_t bytes, const std::function<void(std::byte*)>& fill, cudaStream_t stream);
-  /// Keeps `block` until the graph, and every launch of it, is gone.
-  void lend_to_graph(const std::shared_ptr<Block>& block, cudaGraph_t graph);
 
  private:
   friend class Block;
@@ -52,7 +50,7 @@ class PlanMemory {
 };
 
 /// Uses of a block follow one another, whatever their streams, and it is freed after the last.
-class Block {
+class Block : public std::enable_shared_from_this<Block> {
  public:
   Block(PlanMemory& memory, size_t bytes, cudaStream_t stream);
   Block(const Block&) = delete;
@@ -62,6 +60,9 @@ class Block {
   [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(data_); }
   /// Whether new contents of that size may replace the old. A graph's must stay as they were captured.
   [[nodiscard]] bool can_take(size_t bytes) const { return bytes <= bytes_ && !is_in_graph_; }
+
+  /// Keeps the block until the graph, and every launch of it, is gone.
+  void lend_to(cudaGraph_t graph);
 
   template <typename Enqueue>
   void use(cudaStream_t stream, Enqueue enqueue) {
