@@ -151,3 +151,14 @@ def test_auto_is_no_slower_than_off_for_few_heads(data):
     timers = [timer(lambda plan=plan: plan.run(*step.arrays, out=out)) for plan in plans]
     auto, off = np.min([[seconds() for seconds in timers] for _ in range(60)], 0)
     assert auto <= 1.1 * off, "beyond the noise of the best of 60 timings"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_rounding_does_not_build_up_over_a_million_keys(data, dtype):
+    """The batch is wide enough that no device needs splits to keep busy."""
+    keys, batch = 2**20, 4 if data.device == "cpu" else 264
+    q = data.full((batch, 1, 1, 32), 0, dtype)
+    kv = data.full((1, 1, 1, 32), 1.1, dtype).expand(batch, keys, 1, 32)
+    out, lse = ck.attention(q, kv, kv, return_lse=True)
+    expected = expect_rows([kv[0, 0, 0, 0].item()] * batch, [math.log(keys)] * batch, q[:, 0])
+    expected.check(ck.State(out[:, 0], lse[:, 0]))

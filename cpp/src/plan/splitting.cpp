@@ -14,10 +14,13 @@ namespace {
 constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27};
 /// A prediction this near to perfect balance ends the search.
 constexpr double kGoodEnough = 1.02;
+/// Rounding builds up in a float32 running sum, and over many more keys than this it passes the stated bound.
+constexpr int64_t kKeysInOneSum = 1 << 16;
 
 /// A tile as the search sees it. Times are for one task.
 struct Load {
   int32_t steps;
+  int32_t most_steps;  // In one piece.
   int32_t queries;
   int32_t tasks;      // For each piece.
   double per_task;    // The fixed cost.
@@ -50,7 +53,8 @@ struct Cut {
 };
 
 Cut cut(const Load& load, const Policy& policy) {
-  const double affordable = (policy.budget - load.per_task) / load.per_step;
+  const double affordable =
+      std::min<double>((policy.budget - load.per_task) / load.per_step, load.most_steps);
   if (affordable >= load.steps) return Cut::equal(load.steps, 1);
   const int32_t most = std::max(1, static_cast<int32_t>(affordable));
   if (policy.equal) return Cut::equal(load.steps, ceil_div(load.steps, most));
@@ -61,13 +65,20 @@ int32_t first_step_key(const Tile& tile, const MachineModel& machine) {
   return tile.keys.begin / machine.key_alignment * machine.key_alignment;
 }
 
-Load load_of(const Tile& tile, const Costs& costs) {
+/// A long prefill is allowed longer sums, or its partial states would outgrow its keys.
+int32_t most_steps(int32_t rows, const Costs& costs) {
+  const int64_t keys = std::max(kKeysInOneSum, int64_t{4} * rows * costs.slicing().group);
+  return static_cast<int32_t>(std::min<int64_t>(keys / costs.machine().key_step, kMaxCount));
+}
+
+Load load_of(const Tile& tile, int32_t rows, const Costs& costs) {
   const MachineModel& machine = costs.machine();
   const TileClass& kind = costs.tile_for(tile.queries.size());
   const int32_t tasks = kind.spans_heads ? 1 : costs.slicing().count;
   const int32_t slices = costs.slicing().count / tasks;
   const int32_t steps = ceil_div(tile.keys.end - first_step_key(tile, machine), machine.key_step);
   return {.steps = steps,
+          .most_steps = most_steps(rows, costs),
           .queries = tile.queries.size(),
           .tasks = tasks,
           .per_task = kind.per_task * slices,
@@ -191,7 +202,7 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   const MachineModel& machine = costs.machine();
   std::vector<Load> loads;
   loads.reserve(tiling.tiles.size());
-  for (const Tile& tile : tiling.tiles) loads.push_back(load_of(tile, costs));
+  for (const Tile& tile : tiling.tiles) loads.push_back(load_of(tile, rows, costs));
   std::vector<Load> kinds = distinct(loads);
   const double price = bandwidth_price(kinds);
   share_bandwidth(kinds, price);
