@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/cpu.h"
@@ -30,10 +31,13 @@ int available_cores() {
   return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
 }
 
+/// It does not yield: a thread of another runtime that is also spinning would keep the core for a whole
+/// slice.
 template <typename Condition>
 void spin_briefly(Condition is_met) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while (!is_met() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  while (!is_met() && std::chrono::steady_clock::now() < deadline) {
+  }
 }
 
 /// One parallel_for. It lives on its caller's stack.
@@ -66,10 +70,14 @@ class Helpers {
   }
 
   void grow_to(size_t count) {
-    while (threads_.size() < count) threads_.emplace_back([this] { serve(); });
+    while (threads_.size() < count) {
+      threads_.emplace_back([this] { serve(); });
+      avoided_core_ = -1;
+    }
   }
 
   void run(Job& job) {
+    avoid_callers_core();
     announce([&] { job_ = &job; });
     job.drain();
     std::unique_lock lock(mutex_);
@@ -82,6 +90,20 @@ class Helpers {
   }
 
  private:
+  /// When another runtime's idle threads spin on the other cores, the scheduler would wake helpers on the
+  /// caller's core, and the two would only take turns.
+  void avoid_callers_core() {
+#ifdef __linux__
+    const int core = sched_getcpu();
+    if (std::exchange(avoided_core_, core) == core || core < 0) return;
+    cpu_set_t others;
+    if (sched_getaffinity(0, sizeof(others), &others) != 0 || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(core, &others);
+    for (std::thread& thread : threads_)
+      pthread_setaffinity_np(thread.native_handle(), sizeof(others), &others);
+#endif
+  }
+
   template <typename Change>
   void announce(Change change) {
     {
@@ -119,6 +141,7 @@ class Helpers {
   Job* job_ = nullptr;
   bool is_stopping_ = false;
   std::vector<std::thread> threads_;
+  int avoided_core_ = -1;
 };
 
 struct Pool {
