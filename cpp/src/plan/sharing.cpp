@@ -3,6 +3,9 @@
 namespace cascadekv::planner {
 namespace {
 
+/// What a token found in a cache takes of the bandwidth, beside one from memory.
+constexpr double kRereadCost = 0.25;
+
 /// Walks from the roots down. `should_fold(index, keys)` is asked for each node with visible keys.
 template <typename ShouldFold>
 std::vector<Segment> select_segments(const Forest& forest, ShouldFold should_fold) {
@@ -16,7 +19,8 @@ std::vector<Segment> select_segments(const Forest& forest, ShouldFold should_fol
     if (node.parent != kNone && !folded[node.parent].keys.empty()) {
       const Segment& above = folded[node.parent];
       segment.keys = node.seen_from(above.keys.begin);
-      segment.fetched += above.fetched * node.queries / forest.nodes[node.parent].queries;
+      const double share = static_cast<double>(node.queries) / forest.nodes[node.parent].queries;
+      segment.fetched += above.fetched * (share + kRereadCost * (1 - share));
     }
     if (segment.keys.empty()) continue;
     if (node.members.size() > 1 && should_fold(index, segment.keys)) {

@@ -12,7 +12,7 @@ namespace cascadekv::planner {
 struct Segment {
   int32_t node;
   Interval keys;   ///< Positions; never empty.
-  double fetched;  ///< Its share of the tokens that come from memory. Re-reads are taken to hit a cache.
+  double fetched;  ///< Its share of the tokens that come from memory. A re-read counts for less.
 };
 
 /// A segment for every node that has visible keys.

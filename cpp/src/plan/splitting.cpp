@@ -15,7 +15,7 @@ constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0
 /// A prediction this near to perfect balance ends the search.
 constexpr double kGoodEnough = 1.02;
 /// Rounding builds up in a float32 running sum, and over many more keys than this it passes the stated bound.
-constexpr int64_t kKeysInOneSum = 1 << 16;
+constexpr int64_t kKeysInOneSum = 1 << 15;
 
 /// A tile as the search sees it. Times are for one task.
 struct Load {
@@ -67,7 +67,7 @@ int32_t first_step_key(const Tile& tile, const MachineModel& machine) {
 
 /// A long prefill is allowed longer sums, or its partial states would outgrow its keys.
 int32_t most_steps(int32_t rows, const Costs& costs) {
-  const int64_t keys = std::max(kKeysInOneSum, int64_t{4} * rows * costs.slicing().group);
+  const int64_t keys = std::max(kKeysInOneSum, int64_t{2} * rows * costs.slicing().group);
   return static_cast<int32_t>(std::min<int64_t>(keys / costs.machine().key_step, kMaxCount));
 }
 

@@ -73,7 +73,6 @@ class CudaExecutor final : public Executor {
     run_.schedule.pages = at<int32_t>(offsets.pages);
     run_.partials = Partials::over(at<float>(offsets.workspace), schedule.slots, heads_);
     run_.tickets = at<unsigned>(0);
-    run_.schedule_bytes = static_cast<unsigned>(std::min<size_t>(offsets.workspace, UINT32_MAX));
     merges_ = at<MergeRow>(offsets.merges);
     merge_count_ = static_cast<int32_t>(schedule.merges.size());
   }

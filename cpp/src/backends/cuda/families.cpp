@@ -70,10 +70,11 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   MachineModel model;
   model.bytes_per_ns = card.bytes_per_ns;
   model.partial_bytes_per_ns = 0.6 * card.bytes_per_ns;
-  model.merge_start = 3000;
+  model.merge_start = 1500;
   const int padded = padded_dim(heads.dim);
   const double width = padded / 128.0;
   if (family == Family::hopper) {
+    // Measured on the chip. At dim 64 the softmax, which does not shrink with the dim, sets the pace.
     const double softmax_share = padded == 64 ? 1.4 : 1;
     model.tiles = {{hopper::kGroupRows, 10 * width * softmax_share, 400},
                    {hopper::kTileRows, 13 * width * softmax_share, 3000}};

@@ -15,8 +15,7 @@ struct Run {
   AttendArguments arguments;
   ScheduleView schedule;
   Partials partials;
-  unsigned* tickets;        ///< Hands out tasks to a persistent kernel. It is 0 between launches.
-  unsigned schedule_bytes;  ///< From `tickets` on, in one block.
+  unsigned* tickets;  ///< Hands out tasks to a persistent kernel. It is 0 between launches.
 };
 
 /// The tensor-core kernels pad the head dim to 64, 128 or 256.

@@ -21,7 +21,6 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const __grid_consta
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   let_next_kernel_start();
   if (threadIdx.x == 0) shared.init_barriers();
-  if (warp == 1) prefetch_schedule(run);
   __syncthreads();
 
   if (warp < kGroupWarps) {

@@ -12,10 +12,6 @@ inline constexpr int kConsumerGroups = 2;
 /// Rows that are loaded the same way, and the depth of one tensor-core instruction.
 inline constexpr int kGranule = kKeyAlignment;
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /// A task, and which consumer warpgroups run it.
 struct Assignment {
   static constexpr int kNobody = 0;  ///< There are no more tasks.
@@ -25,11 +21,10 @@ struct Assignment {
   int groups;            ///< A bit for each.
   bool has_whole_boxes;  ///< The copy engine can address the cache, and no box crosses a page.
 
-  [[nodiscard]] __device__ bool includes(int group) const { return (groups >> group & 1) != 0; }
   [[nodiscard]] __device__ int first_row(int group) const { return groups == kBoth ? group * kGroupRows : 0; }
   /// Steps start at a multiple of the copy engine's box.
   [[nodiscard]] __device__ int first_key() const { return task.item.key_begin & -kKeyAlignment; }
-  /// Whether the copy engine can load what the item has of some granules. One that the item covers only in
+  /// Whether the copy engine loads all that the item has of some granules. One that the item covers only in
   /// part is gathered by rows instead, which can leave zeros in the others.
   [[nodiscard]] __device__ bool is_boxed(int first_key, int keys) const {
     const WorkItem& item = task.item;

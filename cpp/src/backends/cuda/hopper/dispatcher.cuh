@@ -6,29 +6,16 @@
 
 namespace cascadekv::cuda::hopper {
 
-/// One warp of each block. Other work has pushed the schedule out of L2, and its reads form a chain.
-__device__ __forceinline__ void prefetch_schedule(const Run& run) {
-  const unsigned offset = (threadIdx.x % kWarpSize * gridDim.x + blockIdx.x) * 128;
-  if (offset < run.schedule_bytes) prefetch_line(reinterpret_cast<const char*>(run.tickets) + offset);
-}
-
 /// One thread. It takes a task only when the key loader is about to run dry, so that the queue stays a fair
 /// balance. Narrow tasks go to the two warpgroups in turn, and so overlap each other's ends.
 template <int kDim>
 __device__ __forceinline__ void dispatch_tasks(const Run& run, int box_rows, Shared<kDim>& shared) {
   const unsigned tasks = run.schedule.tasks;
   const int page_size = run.schedule.page_size;
-  const auto draw = [&] {
-    wait_for_earlier_kernels();
-    // Every task draws once, so the counter wraps to 0 just as the launch ends.
-    return tasks == gridDim.x ? 0 : atomicInc(run.tickets, tasks - 1);
-  };
   Cursor<Shared<kDim>::kAssignments> at;
   int next_narrow = 1;
-  bool draws_early = false;  // Once tasks take less time than a draw and a look-up in a row.
   unsigned index = blockIdx.x;
   for (uint32_t parity = 0; index < tasks; parity ^= 1, at.advance()) {
-    unsigned ticket = draws_early ? draw() : 0;
     const Task task = run.schedule.task(index);
     const bool is_wide = task.rows() > kGroupRows;
     const bool has_whole_boxes =
@@ -39,10 +26,9 @@ __device__ __forceinline__ void dispatch_tasks(const Run& run, int box_rows, Sha
     if (!is_wide) next_narrow ^= Assignment::kBoth;
 
     shared.wants_task.wait(parity);
-    if (!draws_early) ticket = draw();
-    index = gridDim.x + ticket;
-    draws_early =
-        task.item.key_end - task.item.key_begin <= Shared<kDim>::kKeys && index + 2 * gridDim.x < tasks;
+    wait_for_earlier_kernels();
+    // Every task draws one ticket, so the counter wraps to 0 just as the launch ends.
+    index = tasks == gridDim.x ? tasks : gridDim.x + atomicInc(run.tickets, tasks - 1);
   }
   shared.assignments[at.slot].groups = Assignment::kNobody;
   shared.assigned[at.slot].arrive();

@@ -16,6 +16,7 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool evicts_first) {
 }
 
 /// One warp, for the keys or for the values. Each lane has one box of a step.
+/// Granules past the item stay stale: their scores are replaced, and their values are not multiplied.
 template <int kDim>
 class PageLoader {
   using Tile = typename Shared<kDim>::KeyTile;
@@ -32,11 +33,8 @@ class PageLoader {
 
   __device__ __forceinline__ void run_tasks() {
     if (box_rows_ > 0 && lane() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");
-    bool is_first = true;
     shared_.for_each_assignment([&](const Assignment& assignment) {
       const int key_end = assignment.task.item.key_end;
-      if (is_first) start_early(assignment);
-      is_first = false;
       bool must_ask = is_keys_;
       for (int first_key = assignment.first_key(); first_key < key_end;
            first_key += kKeys, stage_.advance()) {
@@ -44,7 +42,11 @@ class PageLoader {
           shared_.wants_task.arrive_as_warp();
           must_ask = false;
         }
-        load_step(assignment, first_key);
+        if (assignment.has_whole_boxes) {
+          copy_step(assignment, first_key);
+        } else {
+          gather_step(assignment, first_key);
+        }
       }
     });
   }
@@ -54,65 +56,72 @@ class PageLoader {
   static __device__ int box_channel() { return lane() % Tile::kPanels * Tile::kPanelChannels; }
   [[nodiscard]] __device__ int box_row() const { return lane() / Tile::kPanels * box_rows_; }
 
-  /// While the kernel before this one finishes, the first step can already come as far as L2, which stays
-  /// coherent with whatever that kernel still writes.
-  __device__ __forceinline__ void start_early(const Assignment& assignment) const {
-    const bool has_box = assignment.has_whole_boxes && box_row() < kKeys;
-    const Place box =
-        place_of(run_.schedule, assignment.task.item, has_box ? assignment.first_key() + box_row() : -1);
-    if (box.page != Place::kNowhere) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map_),
-                   "r"(box_channel()), "r"(box.slot), "r"(assignment.task.slice.kv_head), "r"(box.page));
-    }
-    wait_for_earlier_kernels();
+  [[nodiscard]] __device__ Tile& tile() const {
+    return (is_keys_ ? shared_.keys : shared_.values)[stage_.slot];
   }
 
-  /// Granules past the item stay stale: their scores are replaced, and their values are not multiplied.
-  __device__ __forceinline__ void load_step(const Assignment& assignment, int first_key) {
-    Tile& tile = (is_keys_ ? shared_.keys : shared_.values)[stage_.slot];
-    Barrier& filled = ring_.filled[stage_.slot];
-    const WorkItem& item = assignment.task.item;
-    const bool may_box =
-        box_row() < kKeys && assignment.is_boxed(first_key + (box_row() & -kGranule), kGranule);
-    const Place box = place_of(run_.schedule, item, may_box ? first_key + box_row() : -1);
-    const bool has_box = may_box && first_key + box_row() < item.key_end;
-    const uint32_t box_bytes = has_box ? box_rows_ * Tile::kRowBytes : 0;
+  [[nodiscard]] __device__ const void* source_of(Place place, const Assignment& assignment) const {
+    const CacheView& cache = run_.arguments.cache;
+    return key_source(is_keys_ ? cache.k : cache.v, place, assignment.task.slice.kv_head);
+  }
 
+  /// Returns the barrier that announces the step.
+  __device__ Barrier& claim_stage() const {
+    wait_for_earlier_kernels();
+    ring_.wait_until_free(stage_);
+    return ring_.filled[stage_.slot];
+  }
+
+  __device__ __forceinline__ void copy_step(const Assignment& assignment, int first_key) {
+    const WorkItem& item = assignment.task.item;
+    const int granule = first_key + (box_row() & -kGranule);
+    const bool has_box = box_row() < kKeys && granule >= item.key_begin && granule + kGranule <= item.key_end;
+    const Place box = place_of(run_.schedule, item, has_box ? first_key + box_row() : -1);
+    const uint32_t box_bytes = has_box ? box_rows_ * Tile::kRowBytes : 0;
     if (assignment.is_boxed(first_key, kKeys)) {
-      ring_.wait_until_free(stage_);
+      Barrier& filled = claim_stage();
       filled.arrive_expecting(box_bytes);
-      if (has_box) copy_box(tile, box, assignment, filled);
+      if (has_box) copy_box(box, assignment, filled);
       return;
     }
-    Place places[kKeys / kWarpSize];
-#pragma unroll
-    for (int part = 0; part < kKeys / kWarpSize; ++part) {
-      const int key = first_key + part * kWarpSize + lane();
-      places[part] = place_of(run_.schedule, item, assignment.is_boxed(key & -kGranule, kGranule) ? -1 : key);
-    }
-    ring_.wait_until_free(stage_);
+    // The item begins or ends inside a granule. Half of the lanes look up each of the two.
+    const int last_row = (item.key_end & -kGranule) - first_key;
+    const bool gathers_last = item.key_end % kGranule != 0 && last_row < kKeys;
+    const bool gathers_first = first_key < item.key_begin && last_row > 0;
+    const int row = lane() < kGranule ? lane() : last_row + lane() - kGranule;
+    const Place edge = place_of(run_.schedule, item, first_key + row);
+    Barrier& filled = claim_stage();
     if (has_box) {
       filled.expect(box_bytes);
-      copy_box(tile, box, assignment, filled);
+      copy_box(box, assignment, filled);
     }
-    const PagesView& pages = is_keys_ ? run_.arguments.cache.k : run_.arguments.cache.v;
-#pragma unroll
-    for (int row = 0; row < kKeys; row += kGranule) {
-      if (first_key + row >= item.key_end) break;
-      if (assignment.is_boxed(first_key + row, kGranule)) continue;
-      const void* source = key_source(pages, places[row / kWarpSize], assignment.task.slice.kv_head);
-      tile.template gather<kGranule>(row, source, run_.partials.dim, row % kWarpSize);
+    const void* source = source_of(edge, assignment);
+    if (gathers_first) tile().template gather<kGranule>(0, source, run_.partials.dim);
+    if (gathers_last) tile().template gather<kGranule>(last_row, source, run_.partials.dim, kGranule);
+    filled.arrive_after_gathers();
+  }
+
+  __device__ __forceinline__ void gather_step(const Assignment& assignment, int first_key) {
+    const WorkItem& item = assignment.task.item;
+    Place next = place_of(run_.schedule, item, first_key + lane());
+    Barrier& filled = claim_stage();
+    const int rows = min(kKeys, item.key_end - first_key);
+#pragma unroll 1
+    for (int row = 0; row < rows; row += kWarpSize) {
+      const void* source = source_of(next, assignment);
+      next = place_of(run_.schedule, item, first_key + row + kWarpSize + lane());
+      tile().template gather<kWarpSize>(row, source, run_.partials.dim);
     }
     filled.arrive_after_gathers();
   }
 
-  __device__ __forceinline__ void copy_box(Tile& tile, Place box, const Assignment& assignment,
+  __device__ __forceinline__ void copy_box(Place box, const Assignment& assignment,
                                            const Barrier& filled) const {
     // Keys that only this task reads should leave L2 before queries and partial states do.
     const bool is_streamed = assignment.task.item.band_size == 1 && assignment.groups != Assignment::kBoth;
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address(box_row(), box_channel() / 8)),
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile().address(box_row(), box_channel() / 8)),
         "l"(&map_), "r"(box_channel()), "r"(box.slot), "r"(assignment.task.slice.kv_head), "r"(box.page),
         "r"(filled.address()), "l"(cache_policy(is_streamed))
         : "memory");

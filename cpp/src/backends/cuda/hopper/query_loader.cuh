@@ -10,36 +10,33 @@ namespace cascadekv::cuda::hopper {
 template <int kDim>
 __device__ __forceinline__ void load_queries(const Run& run, Shared<kDim>& shared) {
   const int lane = threadIdx.x % kWarpSize;
-  Cursor<1> cursors[kConsumerGroups];
+  uint32_t laps = 0;  // A bit for each group's ring.
   shared.for_each_assignment([&](const Assignment& assignment) {
     const int rows = assignment.task.rows();
-    const char* sources[kTileRows / kWarpSize] = {};
-#pragma unroll
-    for (int part = 0; part < kTileRows / kWarpSize; ++part) {
-      if (part * kWarpSize >= rows) break;
-      const Row row = row_of(run.schedule, assignment.task, part * kWarpSize + lane);
-      sources[part] = static_cast<const char*>(query_source(run.arguments.q, row));
-    }
-#pragma unroll
-    for (const char* source : sources) {
-      if (source == nullptr) continue;
-      for (int channel = 0; channel < run.partials.dim; channel += 64) prefetch_line(source + 2 * channel);
-    }
+    const auto source_of = [&](int first_row) {
+      return query_source(run.arguments.q, row_of(run.schedule, assignment.task, first_row + lane));
+    };
+    // Each pass looks up the rows of the next. The loop stays rolled, since a lone warp waits on its code.
+    const void* next = source_of(0);
     wait_for_earlier_kernels();
-#pragma unroll
-    for (int group = 0; group < kConsumerGroups; ++group) {
-      if (!assignment.includes(group)) continue;
-      const int first_row = assignment.first_row(group);
-      shared.query_rings[group].wait_until_free(cursors[group]);
-#pragma unroll
-      for (int row = 0; row < kGroupRows; row += kGranule) {
-        if (first_row + row >= rows) break;
-        const char* source =
-            first_row == 0 ? sources[row / kWarpSize] : sources[(kGroupRows + row) / kWarpSize];
-        shared.queries[group].template gather<kGranule>(row, source, run.partials.dim, row % kWarpSize);
+#pragma unroll 1
+    for (int first_row = 0; first_row < rows; first_row += kWarpSize) {
+      const void* source = next;
+      next = source_of(first_row + kWarpSize);
+      const int group =
+          assignment.groups == Assignment::kBoth ? first_row / kGroupRows : assignment.groups / 2;
+      RingBarriers<1>& ring = shared.query_rings[group];
+      const int row = first_row % kGroupRows;
+      if (row == 0) {
+        ring.wait_until_free({0, laps >> group & 1});
+        laps ^= 1 << group;
       }
-      shared.query_rings[group].filled[0].arrive_after_gathers();
-      cursors[group].advance();
+      shared.queries[group].template gather<kGranule>(row, source, run.partials.dim);
+      if (first_row + kGranule < rows) {
+        shared.queries[group].template gather<kGranule>(row + kGranule, source, run.partials.dim, kGranule);
+      }
+      if (row + kWarpSize == kGroupRows || first_row + kWarpSize >= rows)
+        ring.filled[0].arrive_after_gathers();
     }
   });
 }

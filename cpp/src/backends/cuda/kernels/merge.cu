@@ -100,7 +100,7 @@ __device__ void combine_ways(RunningMerge<kWidth>& merged) {
 }
 
 template <DType kDType, int kWidth, int kBatch>
-__global__ __launch_bounds__(kThreads, kBatch == 2 ? 5 : kResidentBlocks) void merge_kernel(
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void merge_kernel(
     const __grid_constant__ MergeArguments arguments, unsigned blocks_per_row) {
   let_next_kernel_start();
   const int index = blockIdx.x / blocks_per_row;
@@ -149,8 +149,10 @@ void merge(const MergeArguments& arguments, const Queue& queue) {
     if (arguments.dim % kWidth != 0 || !is_aligned(arguments.values, kWidth) ||
         !is_aligned(arguments.result.out, kWidth)) {
       launch_merge<dtype(), 1, 4>(arguments, queue);
-    } else if (arguments.typical_sets() <= 2) {
-      launch_merge<dtype(), kWidth, 2>(arguments, queue);
+    } else if (arguments.typical_sets() <= 2 && arguments.dim % (2 * kWidth) == 0 &&
+               is_aligned(arguments.result.out, 2 * kWidth)) {
+      // With so few sets, a thread needs more channels to be worth its index arithmetic.
+      launch_merge<dtype(), 2 * kWidth, 2>(arguments, queue);
     } else {
       launch_merge<dtype(), kWidth, 6>(arguments, queue);
     }
