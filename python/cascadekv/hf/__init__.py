@@ -7,7 +7,9 @@ try:
     import torch  # noqa: F401
     import transformers  # noqa: F401
 except ImportError as error:
-    raise ImportError("cascadekv.hf needs torch and transformers, which the package's hf extra installs") from error
+    raise ImportError(
+        "cascadekv.hf needs torch and transformers, which the package's hf extra installs"
+    ) from error
 
 from ._document import prefill
 from ._generate import generate
