@@ -48,17 +48,26 @@ class HostBatch {
   std::vector<Level> levels_;
 };
 
-/// From (causal, window, share, num_splits, kv_dtype).
+std::optional<Capacity> capacity_of(const Context& context, Any packed) {
+  if (packed.is_none()) return std::nullopt;
+  return Capacity{context.integer("capacity.requests", packed[0]),
+                  context.integer("capacity.rows", packed[1]),
+                  context.integer("capacity.table_entries", packed[2])};
+}
+
+/// From (causal, window, share, num_splits, kv_dtype, batch_invariant, capacity).
 PlanOptions plan_options(const Context& context, const nb::tuple& packed) {
   const Any kv_dtype = packed[4];
   return {.causal = nb::cast<bool>(packed[0]),
           .window = context.optional_integer("window", packed[1]),
           .share = context.share(packed[2]),
           .num_splits = context.optional_integer("num_splits", packed[3]),
-          .kv_dtype = kv_dtype.is_none() ? std::nullopt : std::optional(context.dtype("kv_dtype", kv_dtype))};
+          .kv_dtype = kv_dtype.is_none() ? std::nullopt : std::optional(context.dtype("kv_dtype", kv_dtype)),
+          .batch_invariant = nb::cast<bool>(packed[5]),
+          .capacity = capacity_of(context, packed[6])};
 }
 
-/// From (q, k, v, out, lse, layout, scale, softcap, sinks, mask, lse_base).
+/// From (q, k, v, out, lse, layout, scale, softcap, sinks, mask, lse_base, k_scale, v_scale).
 struct RunArguments {
   RunArguments(Context& context, const nb::tuple& packed, bool is_paged)
       : q(context.tensor("q", packed[0])),
@@ -70,7 +79,8 @@ struct RunArguments {
                 .softcap = context.optional_real("softcap", packed[7]),
                 .sinks = context.optional_tensor("sinks", packed[8]),
                 .mask = context.optional_tensor("mask", packed[9]),
-                .lse_base = context.lse_base(packed[10])} {}
+                .lse_base = context.lse_base(packed[10]),
+                .scales = context.scales(packed[11], packed[12])} {}
 
   Tensor q;
   Tensor k;

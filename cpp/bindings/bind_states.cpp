@@ -35,12 +35,15 @@ void call_merge_states(Context& context, Any v, Any s, Any indptr, Any num_rows,
   context.launch([&] { merge_states(states, result, options, context.placement()); });
 }
 
-void call_append_kv(Context& context, Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layout) {
+void call_append_kv(Context& context, Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layout,
+                    Any k_scale, Any v_scale) {
   const std::array tensors{context.tensor("k_pages", k_pages), context.tensor("v_pages", v_pages),
                            context.tensor("k", k), context.tensor("v", v), context.tensor("slots", slots)};
   const Layout parsed = context.layout(layout);
+  const CacheScales scales = context.scales(k_scale, v_scale);
   context.launch([&] {
-    append_kv(tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], parsed, context.placement());
+    append_kv(tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], parsed, context.placement(),
+              scales);
   });
 }
 

@@ -34,6 +34,17 @@ std::optional<Tensor> Context::optional_tensor(const char* name, nb::handle arra
   return array.is_none() ? std::nullopt : std::optional(tensor(name, array));
 }
 
+CacheScales Context::scales(nb::handle k_scale, nb::handle v_scale) {
+  const auto scale = [&](const char* name, nb::handle value) -> Scale {
+    if (value.is_none()) return {};
+    if (!PyFloat_Check(value.ptr()) && nb::hasattr(value.type(), "__dlpack__")) return tensor(name, value);
+    double number = 0;
+    if (!nb::try_cast(value, number)) throw TypeError(complaint(name, value, "a number or a float32 array"));
+    return number;
+  };
+  return {scale("k_scale", k_scale), scale("v_scale", v_scale)};
+}
+
 /// The fast way, for torch tensors outside autograd. Anything unusual is left to the other, which explains
 /// it.
 std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle array) const {
@@ -55,8 +66,8 @@ std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle arra
 Tensor Context::borrow_capsule(const char* name, nb::handle array) {
   static const nb::handle lend =
       nb::object(nb::module_::import_("cascadekv._frameworks").attr("lend")).release();
-  const auto [capsule, is_bfloat16, is_immutable, follows_streams] =
-      nb::cast<std::tuple<nb::object, bool, bool, bool>>(lend(
+  const auto [capsule, true_dtype, is_immutable, follows_streams] =
+      nb::cast<std::tuple<nb::object, nb::object, bool, bool>>(lend(
           call_, name, array, reinterpret_cast<std::uintptr_t>(placement_.stream.handle), orders_inputs_));
   std::optional<Unwrapped> lent = unwrap(capsule);
   if (!lent) throw TypeError(call_ + ": " + name + ".__dlpack__ did not return a DLPack 1.x capsule");
@@ -65,7 +76,7 @@ Tensor Context::borrow_capsule(const char* name, nb::handle array) {
                     " was copied by its own __dlpack__, expected an array to use in place");
   }
   capsules_.push_back(capsule);
-  if (is_bfloat16) lent->tensor.dtype.code = kDLBfloat;
+  if (!true_dtype.is_none()) lent->tensor.dtype = to_dlpack(dtype(name, true_dtype));
   Tensor view = view_of(name, lent->tensor);
   view.read_only = is_immutable || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
   if (!follows_streams) unordered_device_ = view.device;
@@ -77,7 +88,8 @@ Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
   if (!dtype) {
     throw TypeError(
         call_ + ": " + name + " has dtype " + name_of(tensor.dtype) +
-        ", expected float16, bfloat16 or float32 for data, int32 or int64 for indices, or a bool mask");
+        ", expected float16, bfloat16 or float32 for data, float8_e4m3fn for a cache, int32 or int64 for "
+        "indices, or a bool mask");
   }
   const std::optional<Device> device = device_from(tensor.device);
   if (!device) {
@@ -136,9 +148,10 @@ Option Context::choice(const char* name, nb::handle value,
 
 DType Context::dtype(const char* name, nb::handle value) const {
   const auto named = [](DType dtype) { return std::pair(cascadekv::name_of(dtype), dtype); };
-  return choice<TypeError>(name, value,
-                           {named(DType::float16), named(DType::bfloat16), named(DType::float32),
-                            named(DType::boolean), named(DType::int32), named(DType::int64)});
+  return choice<TypeError>(
+      name, value,
+      {named(DType::float16), named(DType::bfloat16), named(DType::float32), named(DType::float8_e4m3fn),
+       named(DType::boolean), named(DType::int32), named(DType::int64)});
 }
 
 Layout Context::layout(nb::handle value) const {

@@ -26,6 +26,7 @@ class Context {
 
   Tensor tensor(const char* name, nb::handle array);
   std::optional<Tensor> optional_tensor(const char* name, nb::handle array);
+  CacheScales scales(nb::handle k_scale, nb::handle v_scale);
 
   [[nodiscard]] std::int64_t integer(const char* name, nb::handle value) const;
   [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name, nb::handle value) const;

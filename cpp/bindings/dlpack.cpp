@@ -1,5 +1,6 @@
 #include "dlpack.h"
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <type_traits>
@@ -7,12 +8,14 @@
 namespace cascadekv::python {
 namespace {
 
-constexpr std::array<std::pair<DType, DLDataTypeCode>, 6> kTypeCodes{{{DType::float16, kDLFloat},
-                                                                      {DType::bfloat16, kDLBfloat},
-                                                                      {DType::float32, kDLFloat},
-                                                                      {DType::boolean, kDLBool},
-                                                                      {DType::int32, kDLInt},
-                                                                      {DType::int64, kDLInt}}};
+constexpr std::array<std::pair<DType, DLDataTypeCode>, 7> kTypeCodes{
+    {{DType::float16, kDLFloat},
+     {DType::bfloat16, kDLBfloat},
+     {DType::float32, kDLFloat},
+     {DType::float8_e4m3fn, kDLFloat8_e4m3fn},
+     {DType::boolean, kDLBool},
+     {DType::int32, kDLInt},
+     {DType::int64, kDLInt}}};
 
 template <typename Managed>
 constexpr const char* kCapsuleName =
@@ -33,10 +36,8 @@ nb::object export_as(const Array& array, bool as_bits) {
   };
   auto owner = std::make_unique<Export>(Export{array, array.tensor()});
   Tensor& tensor = owner->tensor;
-  DLDataType dtype{kDLUInt, static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
-  for (const auto& [known, code] : kTypeCodes) {
-    if (known == tensor.dtype && !as_bits) dtype.code = code;
-  }
+  DLDataType dtype = to_dlpack(tensor.dtype);
+  if (as_bits) dtype.code = kDLUInt;
   Managed& managed = owner->managed;
   managed.dl_tensor = {tensor.data,
                        to_dlpack(tensor.device),
@@ -67,13 +68,20 @@ std::optional<DType> dtype_from(DLDataType dtype) {
   return std::nullopt;
 }
 
+DLDataType to_dlpack(DType dtype) {
+  const auto* entry = std::ranges::find(kTypeCodes, dtype, [](const auto& pair) { return pair.first; });
+  return {static_cast<std::uint8_t>(entry->second), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
+
 std::string name_of(DLDataType dtype) {
   const std::string bits = std::to_string(dtype.bits);
   switch (dtype.code) {
     case kDLInt: return "int" + bits;
     case kDLUInt: return "uint" + bits;
     case kDLComplex: return "complex" + bits;
-    default: return "float" + bits;
+    case kDLFloat: return "float" + bits;
+    case kDLFloat8_e5m2: return "float8_e5m2";
+    default: return "DLPack type " + std::to_string(dtype.code) + " of " + bits + " bits";
   }
 }
 

@@ -16,6 +16,7 @@ namespace nb = nanobind;
 std::optional<DType> dtype_from(DLDataType dtype);
 std::optional<Device> device_from(DLDevice device);
 DLDevice to_dlpack(Device device);
+DLDataType to_dlpack(DType dtype);
 /// For messages about a dtype that the core does not have.
 std::string name_of(DLDataType dtype);
 

@@ -10,12 +10,13 @@ from ._description import Description, Node
 from ._devices import Device, devices, get_num_threads, set_num_threads
 from ._merge import merge_state, merge_state_in_place, merge_states
 from ._tables import Level, PageTable
-from ._types import State
+from ._types import Capacity, State
 
 __version__ = _core.version
 
 __all__ = [
     "Array",
+    "Capacity",
     "Description",
     "Device",
     "DeviceError",

@@ -10,12 +10,14 @@ from ._description import Description, Node
 from ._frameworks import Framework
 from ._tables import Tables, host_batch
 from ._types import (
+    Capacity,
     DeviceLike,
     DTypeLike,
     Integers,
     Layout,
     LseBase,
     RunOptions,
+    Scale,
     Share,
     State,
     StreamLike,
@@ -54,6 +56,8 @@ class Plan:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         mask: Tensor | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         return_lse: bool = False,
         lse_base: LseBase = "e",
         out: Tensor | State | None = None,
@@ -70,6 +74,7 @@ class Plan:
             sinks: `[q_heads]` logits that join each row's softmax with a zero value, and count in its LSE.
             mask: `[rows, M]` or `[rows, q_heads, M]` over the last M keys of each request. It is bool (True
                 is visible) or additive (float32 or the dtype of `q`; -1e38 and below hide the key).
+            k_scale, v_scale: float8 pages hold `x / scale`. A number, or a float32 array `[kv_heads]`.
             return_lse: Return a `State`. `out` is then a `State` too.
             lse_base: "2" for a base-2 LSE.
             out: Where to write, in the dtype of `q` or float32.
@@ -83,7 +88,22 @@ class Plan:
         call = Call("Plan.run", "q", q, None, stream)
         values, lse = call.targets(out, out_dtype, bool(return_lse))
         self._core.run(
-            call.context, (q, k_pages, v_pages, values, lse, layout, scale, softcap, sinks, mask, lse_base)
+            call.context,
+            (
+                q,
+                k_pages,
+                v_pages,
+                values,
+                lse,
+                layout,
+                scale,
+                softcap,
+                sinks,
+                mask,
+                lse_base,
+                k_scale,
+                v_scale,
+            ),
         )
         self._last_framework = call.framework
         return call.result(out, values, lse)
@@ -94,7 +114,7 @@ class Plan:
         """Plans the next step into the same buffers. If it raises, the plan is as it was.
 
         The upload goes on the current stream of the framework that the plan last ran with. A CUDA graph that
-        captured `run` keeps replaying the step that it captured.
+        captured `run` follows the update if the plan has a capacity, and otherwise keeps its own step.
         """
         if stream is not None:
             handle = stream_handle("Plan.update", stream)
@@ -124,6 +144,8 @@ def plan(
     window: int | None = None,
     share: Share = "auto",
     num_splits: int | None = None,
+    batch_invariant: bool = False,
+    capacity: Capacity | None = None,
     stream: StreamLike | None = None,
 ) -> Plan:
     """Finds the shared prefixes of a page table and schedules the work of one step.
@@ -136,10 +158,14 @@ def plan(
         window: A query at `p` sees no key before `p - window + 1`.
         share: "auto" shares equal page ids at equal positions where that pays. "always" and "off" force it.
         num_splits: Parts to cut each node's keys into. By default the planner chooses.
+        batch_invariant: A request's bits do not depend on the rest of the batch, its place in it or its page
+            ids. Nothing is shared.
+        capacity: The largest batch to come. Buffers then never move, so a captured CUDA graph follows
+            `update`. `q` may have spare rows, up to `capacity.rows`, which are not written.
     """
     context = _core.Context("plan", 0 if stream is None else stream_handle("plan", stream), False, device)
     batch = host_batch("plan", table, q_lens)
-    planning = _planning(causal, window, share, num_splits, kv_dtype)
+    planning = _planning("plan", causal, window, share, num_splits, kv_dtype, batch_invariant, capacity)
     return Plan(_core.plan(context, batch, q_heads, kv_heads, head_dim, dtype_name(dtype), planning))
 
 
@@ -155,6 +181,8 @@ def paged_attention(
     window: int | None = None,
     share: Share = "auto",
     num_splits: int | None = None,
+    batch_invariant: bool = False,
+    capacity: Capacity | None = None,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     **run_options: Unpack[RunOptions],
@@ -163,9 +191,10 @@ def paged_attention(
     call = Call("paged_attention", "q", q, device, stream)
     batch = host_batch("paged_attention", table, q_lens)
     running = _running("paged_attention", call, (q, k_pages, v_pages), run_options)
-    _core.paged_attention(
-        call.context, batch, _planning(causal, window, share, num_splits, kv_dtype), running
+    planning = _planning(
+        "paged_attention", causal, window, share, num_splits, kv_dtype, batch_invariant, capacity
     )
+    _core.paged_attention(call.context, batch, planning, running)
     return call.result(run_options.get("out"), running[3], running[4])
 
 
@@ -177,6 +206,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     num_splits: int | None = None,
+    batch_invariant: bool = False,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     **run_options: Unpack[RunOptions],
@@ -189,14 +219,27 @@ def attention(
     """
     call = Call("attention", "q", q, device, stream)
     running = _running("attention", call, (q, k, v), run_options)
-    _core.attention(call.context, _planning(causal, window, "off", num_splits, None), running)
+    planning = _planning("attention", causal, window, "off", num_splits, None, batch_invariant, None)
+    _core.attention(call.context, planning, running)
     return call.result(run_options.get("out"), running[3], running[4])
 
 
 def _planning(
-    causal: bool, window: int | None, share: Share, num_splits: int | None, kv_dtype: DTypeLike | None
+    call: str,
+    causal: bool,
+    window: int | None,
+    share: Share,
+    num_splits: int | None,
+    kv_dtype: DTypeLike | None,
+    batch_invariant: bool,
+    capacity: Capacity | None,
 ) -> _core._Planning:
-    return bool(causal), window, share, num_splits, None if kv_dtype is None else dtype_name(kv_dtype)
+    if capacity is not None and not (isinstance(capacity, tuple) and len(capacity) == 3):
+        raise TypeError(
+            f"{call}: capacity is {capacity!r}, expected a Capacity(requests, rows, table_entries)"
+        )
+    kv_name = None if kv_dtype is None else dtype_name(kv_dtype)
+    return bool(causal), window, share, num_splits, kv_name, bool(batch_invariant), capacity
 
 
 def _running(name: str, call: Call, inputs: tuple[Tensor, ...], options: RunOptions) -> _core._Running:
@@ -205,4 +248,12 @@ def _running(name: str, call: Call, inputs: tuple[Tensor, ...], options: RunOpti
     get = options.get
     targets = call.targets(get("out"), get("out_dtype"), bool(get("return_lse")))
     edits = get("scale"), get("softcap"), get("sinks"), get("mask")
-    return *inputs, *targets, get("layout", "NHD"), *edits, get("lse_base", "e")
+    return (
+        *inputs,
+        *targets,
+        get("layout", "NHD"),
+        *edits,
+        get("lse_base", "e"),
+        get("k_scale"),
+        get("v_scale"),
+    )

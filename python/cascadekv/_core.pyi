@@ -10,9 +10,9 @@ _Integers: TypeAlias = NDArray[np.int32]
 _Table: TypeAlias = tuple[_Integers, _Integers, _Integers, object, _Integers | None]
 # (tables, q_lens)
 _Batch: TypeAlias = tuple[list[_Table], _Integers | None]
-# (causal, window, share, num_splits, kv_dtype)
-_Planning: TypeAlias = tuple[bool, object, object, object, object]
-# (q, k, v, out, lse, layout, scale, softcap, sinks, mask, lse_base)
+# (causal, window, share, num_splits, kv_dtype, batch_invariant, capacity)
+_Planning: TypeAlias = tuple[bool, object, object, object, object, bool, tuple[object, object, object] | None]
+# (q, k, v, out, lse, layout, scale, softcap, sinks, mask, lse_base, k_scale, v_scale)
 _Running: TypeAlias = tuple[object, ...]
 # (shape, dtype, device)
 _Summary: TypeAlias = tuple[tuple[int, ...], str, str]
@@ -77,7 +77,16 @@ def merge_states(
     /,
 ) -> None: ...
 def append_kv(
-    context: Context, k_pages: object, v_pages: object, k: object, v: object, slots: object, layout: object, /
+    context: Context,
+    k_pages: object,
+    v_pages: object,
+    k: object,
+    v: object,
+    slots: object,
+    layout: object,
+    k_scale: object,
+    v_scale: object,
+    /,
 ) -> None: ...
 def plan(
     context: Context,

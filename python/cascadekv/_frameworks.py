@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _array, _core
-from ._types import Tensor, numpy_dtype
+from ._types import ML_DTYPES, Tensor, numpy_dtype
 
 _LEGACY_STREAM = 1  # DLPack's name for the stream that CUDA calls 0.
 _NO_ORDERING = -1
@@ -34,9 +34,9 @@ class Framework:
     def current_stream(self, cuda_index: int) -> int:
         return 0
 
-    def exportable(self, array: Tensor) -> tuple[Tensor, bool]:
-        """A view of `array` that DLPack can carry, and whether it is bfloat16 passed off as integers."""
-        return array, False
+    def exportable(self, array: Tensor) -> tuple[Tensor, str | None]:
+        """A view of `array` that DLPack can carry, and its true dtype if the view is of integers."""
+        return array, None
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str, stream: int | None) -> Tensor:
         """A writable array, for use on `stream` or else on the current one."""
@@ -60,9 +60,10 @@ class _NumPy(Framework):
     def cuda_index(self, array: Tensor) -> int:
         return -1
 
-    def exportable(self, array: Tensor) -> tuple[Tensor, bool]:
-        is_bfloat16 = array.dtype.kind == "V" and array.dtype.name == "bfloat16"
-        return (array.view(np.uint16) if is_bfloat16 else array), is_bfloat16
+    def exportable(self, array: Tensor) -> tuple[Tensor, str | None]:
+        if array.dtype.kind == "V" and (name := array.dtype.name) in ML_DTYPES:
+            return array.view(f"u{array.dtype.itemsize}"), name
+        return array, None
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str, stream: int | None) -> Tensor:
         return np.empty(shape, numpy_dtype(dtype))
@@ -84,10 +85,10 @@ class _Torch(Framework):
         stream = _core.current_stream(self._torch.Tensor, cuda_index)
         return int(self._torch.cuda.current_stream(cuda_index).cuda_stream) if stream is None else stream
 
-    def exportable(self, array: Tensor) -> tuple[Tensor, bool]:
+    def exportable(self, array: Tensor) -> tuple[Tensor, str | None]:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise ValueError("requires grad, but attention here has no backward pass; use torch.no_grad()")
-        return array.detach(), False
+        return array.detach(), None
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str, stream: int | None) -> Tensor:
         torch = self._torch
@@ -165,13 +166,15 @@ def not_an_array(call: str, name: str, value: object) -> TypeError:
     return TypeError(f"{call}: {name} is {kind}, expected a DLPack array (NumPy, torch, CuPy, JAX or Array)")
 
 
-def lend(call: str, name: str, array: Tensor, stream: int, orders: bool) -> tuple[object, bool, bool, bool]:
-    """For the extension: (capsule, is_bfloat16, is_immutable, follows_streams) of an argument."""
+def lend(
+    call: str, name: str, array: Tensor, stream: int, orders: bool
+) -> tuple[object, str | None, bool, bool]:
+    """For the extension: (capsule, true_dtype, is_immutable, follows_streams) of an argument."""
     framework = framework_for(array.__class__)
     if framework is None:
         raise not_an_array(call, name, array)
     try:
-        view, is_bfloat16 = framework.exportable(array)
+        view, true_dtype = framework.exportable(array)
     except ValueError as error:
         raise ValueError(f"{call}: {name} {error}") from None
     try:
@@ -185,4 +188,4 @@ def lend(call: str, name: str, array: Tensor, stream: int, orders: bool) -> tupl
     except (BufferError, RuntimeError) as error:
         dtype = getattr(array, "dtype", "unknown")
         raise TypeError(f"{call}: {name} (dtype {dtype}) cannot be used in place: {error}") from error
-    return capsule, is_bfloat16, framework.is_immutable, framework.follows_streams
+    return capsule, true_dtype, framework.is_immutable, framework.follows_streams

@@ -15,6 +15,8 @@ DTypeLike: TypeAlias = Any
 DeviceLike: TypeAlias = Any
 #: A torch or CuPy stream, or a raw CUDA stream handle.
 StreamLike: TypeAlias = Any
+#: A number, or a float32 array `[kv_heads]` or `[]` on the cache's device.
+Scale: TypeAlias = float | Any
 
 Layout: TypeAlias = Literal["NHD", "HND", "packed4"]
 LseBase: TypeAlias = Literal["e", "2"]
@@ -33,6 +35,15 @@ class State(NamedTuple):
     """The float32 log-sum-exp of the scaled scores, `[rows, heads]`."""
 
 
+class Capacity(NamedTuple):
+    """The largest batch that a plan will be updated to."""
+
+    requests: int
+    rows: int
+    table_entries: int
+    """The pages that the lengths cover, over all rows of the table."""
+
+
 class RunOptions(TypedDict, total=False):
     """The keyword arguments that every form of attention takes. `Plan.run` explains them."""
 
@@ -41,10 +52,16 @@ class RunOptions(TypedDict, total=False):
     softcap: float | None
     sinks: Tensor | None
     mask: Tensor | None
+    k_scale: Scale | None
+    v_scale: Scale | None
     return_lse: bool
     lse_base: LseBase
     out: Tensor | State | None
     out_dtype: DTypeLike | None
+
+
+#: NumPy has these only through ml_dtypes, and cannot export them.
+ML_DTYPES = ("bfloat16", "float8_e4m3fn")
 
 
 def dtype_name(dtype: DTypeLike) -> str:
@@ -55,11 +72,11 @@ def dtype_name(dtype: DTypeLike) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in ML_DTYPES:
         return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError as error:
-        raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package; install it") from error
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        raise TypeError(f"a NumPy array of {name} needs the ml_dtypes package; install it") from error
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype

@@ -14,7 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._tables import PageTable, Tables
-from ._types import DeviceLike, DTypeLike, Integers, LseBase, RunOptions, Share, State, StreamLike, Tensor
+from ._types import (
+    Capacity,
+    DeviceLike,
+    DTypeLike,
+    Integers,
+    LseBase,
+    RunOptions,
+    Scale,
+    Share,
+    State,
+    StreamLike,
+    Tensor,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,6 +71,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     num_splits: int | None = None,
+    batch_invariant: bool = False,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     **run_options: Unpack[RunOptions],
@@ -92,18 +105,23 @@ def paged_attention(
     window: int | None = None,
     share: Share = "auto",
     num_splits: int | None = None,
+    batch_invariant: bool = False,
+    capacity: Capacity | None = None,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     **run_options: Unpack[RunOptions],
 ) -> Any:
-    """Like `cascadekv.paged_attention`. It gathers each request's keys and attends to them alone."""
+    """Like `cascadekv.paged_attention`. It gathers each request's keys and attends to them alone.
+
+    Spare rows of `q` are NaN.
+    """
     rules = _Rules(causal, window, num_splits or 1, run_options)
     queries = _floats(q)
     mask = rules.mask(queries.shape)
     pools = [pool if hasattr(pool, "__getitem__") else _host(pool) for pool in (k_pages, v_pages)]
     places = _places(table)
     counts = [1] * len(places) if q_lens is None else _host(q_lens).tolist()
-    result = State(np.empty(queries.shape), np.empty(queries.shape[:-1]))
+    result = State(np.full(queries.shape, np.nan), np.full(queries.shape[:-1], np.nan))
     first_row = 0
     for (pages, slots), count in zip(places, counts, strict=True):
         rows = slice(first_row, first_row + count)
@@ -141,6 +159,7 @@ class _Rules:
     def attend(self, q: _Floats, k: _Floats, v: _Floats, bias: _Floats) -> tuple[_Floats, _Floats]:
         """One request: `q` `[rows, heads, dim]` against `k` and `v` `[tokens, kv_heads, dim]`."""
         rows, heads, _ = q.shape
+        k, v = _dequantized(k, self.options.get("k_scale")), _dequantized(v, self.options.get("v_scale"))
         if self.window is not None:
             first_seen = max(0, len(k) - rows - self.window + 1)
             k, v = k[first_seen:], v[first_seen:]
@@ -184,6 +203,10 @@ class _Rules:
         if self.window is not None:
             hidden |= distance >= self.window
         return np.where(hidden, -np.inf, scores)
+
+
+def _dequantized(stored: _Floats, scale: Scale | None) -> _Floats:
+    return stored if scale is None else stored * _floats(scale).reshape(-1, 1)
 
 
 def _per_kv_head(left: _Floats, right: _Floats) -> _Floats:
@@ -250,9 +273,11 @@ def _base(lse_base: LseBase) -> float:
 
 
 def _host(array: Tensor) -> NDArray[Any]:
-    if hasattr(array, "detach"):  # torch, whose bfloat16 NumPy cannot take.
+    if hasattr(array, "detach"):  # torch, whose bfloat16 and float8 NumPy cannot take.
         array = array.detach().cpu()
-        return np.asarray(array.float() if str(array.dtype) == "torch.bfloat16" else array)
+        return np.asarray(
+            array.float() if str(array.dtype) in ("torch.bfloat16", "torch.float8_e4m3fn") else array
+        )
     for method in ("get", "numpy"):  # CuPy and Array.
         if hasattr(array, method):
             return np.asarray(getattr(array, method)())

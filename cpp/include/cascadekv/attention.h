@@ -30,12 +30,23 @@ struct Batch {
 
 enum class Share : std::uint8_t { automatic, always, off };
 
+/// The largest batch that a plan will be updated to.
+struct Capacity {
+  std::int64_t requests = 0;
+  std::int64_t rows = 0;
+  std::int64_t table_entries = 0;  ///< The pages that the lengths cover, over all rows of the table.
+};
+
 struct PlanOptions {
   bool causal = false;
   std::optional<std::int64_t> window{};      ///< A query at p sees no key before p - window + 1.
   Share share = Share::automatic;            ///< Automatic shares where the cost model says that it pays.
   std::optional<std::int64_t> num_splits{};  ///< Parts for each node's keys; by default the planner chooses.
   std::optional<DType> kv_dtype{};           ///< Of K and V; by default that of q.
+  /// A request's bits depend on nothing else in the batch, nor on its page ids. Nothing is shared.
+  bool batch_invariant = false;
+  /// Buffers never move, so a captured CUDA graph follows `update`. q may have spare rows, up to `rows`.
+  std::optional<Capacity> capacity{};
 };
 
 /// score = scale * q.k, then softcap * tanh(score / softcap), then the mask.
@@ -48,6 +59,7 @@ struct RunOptions {
   /// [rows, M] or [rows, q_heads, M] over each request's last M keys: bool (true is visible) or additive.
   std::optional<Tensor> mask{};
   LseBase lse_base = LseBase::e;
+  CacheScales scales{};
 };
 
 struct Output {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <variant>
 
 #include "cascadekv/tensor.h"
 
@@ -30,9 +31,20 @@ struct Level {
   std::span<const std::int32_t> requests;
 };
 
+/// A float8 cache holds x / scale. A scale is absent (1), a number above 0, or float32 [] or [kv_heads].
+using Scale = std::variant<std::monostate, double, Tensor>;
+
+struct CacheScales {
+  Scale k{};
+  Scale v{};
+};
+
 /// Stores k and v [tokens, kv_heads, dim] at `slots` (int32 or int64 [tokens]): page * page_size + offset,
 /// or the token index in a dense cache. A slot outside the cache, such as -1, is skipped.
+/// k and v have the cache's dtype. A float8 cache also takes wider ones, which it scales, rounds and
+/// saturates.
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               const Tensor& slots, Layout layout = Layout::nhd, const Placement& placement = {});
+               const Tensor& slots, Layout layout = Layout::nhd, const Placement& placement = {},
+               const CacheScales& scales = {});
 
 }  // namespace cascadekv

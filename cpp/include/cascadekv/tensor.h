@@ -12,12 +12,13 @@
 
 namespace cascadekv {
 
-/// Data is one of the three floating types; the others serve masks and indices.
-enum class DType : std::uint8_t { float16, bfloat16, float32, boolean, int32, int64 };
+/// Data is one of the first three. A cache may also be float8, and the others serve masks and indices.
+enum class DType : std::uint8_t { float16, bfloat16, float32, boolean, int32, int64, float8_e4m3fn };
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
-    case DType::boolean: return 1;
+    case DType::boolean:
+    case DType::float8_e4m3fn: return 1;
     case DType::float16:
     case DType::bfloat16: return 2;
     case DType::int64: return 8;
@@ -25,6 +26,7 @@ constexpr int size_of(DType dtype) {
   }
 }
 
+/// Whether queries, results and states can have the type.
 constexpr bool is_floating(DType dtype) {
   return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32;
 }

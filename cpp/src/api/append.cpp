@@ -4,19 +4,25 @@
 namespace cascadekv {
 
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               const Tensor& slots, Layout layout, const Placement& placement) {
+               const Tensor& slots, Layout layout, const Placement& placement, const CacheScales& scales) {
   const Call call("append_kv", {"k_pages", k_pages}, placement);
   const bool is_dense = layout == Layout::packed4 || k_pages.rank == 3;
   const CacheShape shape = is_dense ? CacheShape{layout, std::nullopt, {"tokens"}}
                                     : CacheShape{layout, Axis{"pages"}, {"page_size"}};
   const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages}, shape, true);
 
-  call.dtype({"k", k}, {cache.dtype});
-  call.dtype({"v", v}, {cache.dtype});
+  if (cache.dtype != DType::float8_e4m3fn) {
+    call.dtype({"k", k}, {cache.dtype});
+  } else if (k.dtype != cache.dtype) {
+    call.floating({"k", k});
+  } else if (scales.k.index() != 0 || scales.v.index() != 0) {
+    call.fail("k is float8_e4m3fn and is stored as it is, expected no k_scale or v_scale");
+  }
+  call.dtype({"v", v}, {k.dtype});
   call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
   const Axis tokens{"tokens", k.shape[0]};
   call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
-  const AppendArguments arguments{.cache = cache,
+  const AppendArguments arguments{.cache = with_scales(call, cache, scales),
                                   .k = rows_view(k),
                                   .v = rows_view(v),
                                   .slots = call.indices({"slots", slots}, {tokens}),

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "api/cache_view.h"
+
 namespace cascadekv {
 namespace {
 
@@ -33,9 +35,9 @@ void add_mask(const Call& call, const Tensor& mask, const Heads& heads, const Ax
 
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options) {
   const DType kv_dtype = options.kv_dtype.value_or(shape.dtype);
-  if (!is_floating(shape.dtype) || !is_floating(kv_dtype)) {
+  if (!is_floating(shape.dtype) || !(is_floating(kv_dtype) || kv_dtype == DType::float8_e4m3fn)) {
     call.fail<TypeError>("dtype is ", name_of(shape.dtype), " and kv_dtype is ", name_of(kv_dtype),
-                         ", expected float16, bfloat16 or float32");
+                         ", expected float16, bfloat16 or float32, or for kv_dtype float8_e4m3fn");
   }
   if (shape.kv_heads < 1 || shape.q_heads < 1 || shape.q_heads > kMaxHeads) {
     call.fail("q_heads is ", shape.q_heads, " and kv_heads is ", shape.kv_heads, ", expected 1 to ",
@@ -47,8 +49,12 @@ Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions&
   if (shape.head_dim < 1 || shape.head_dim > kMaxHeadDim) {
     call.fail("head_dim is ", shape.head_dim, ", expected 1 to ", kMaxHeadDim);
   }
-  return {static_cast<int32_t>(shape.q_heads), static_cast<int32_t>(shape.kv_heads),
-          static_cast<int32_t>(shape.head_dim), shape.dtype, kv_dtype};
+  return {static_cast<int32_t>(shape.q_heads),
+          static_cast<int32_t>(shape.kv_heads),
+          static_cast<int32_t>(shape.head_dim),
+          shape.dtype,
+          kv_dtype,
+          options.batch_invariant};
 }
 
 AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axes& rows, const Tensor& q,
@@ -63,7 +69,7 @@ AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axe
 
   AttendArguments arguments;
   arguments.q = rows_view(q, is_batched);
-  arguments.cache = cache;
+  arguments.cache = with_scales(call, cache, options.scales);
   arguments.result.out = rows_view(output.out, is_batched);
   arguments.result.lse_from_log2 = from_log2(options.lse_base);
   if (output.lse) {

@@ -5,67 +5,16 @@
 
 #include "api/attend_arguments.h"
 #include "api/cache_view.h"
-#include "plan/planner.h"
+#include "api/loaded_plan.h"
 
 namespace cascadekv {
 namespace {
 
-/// A schedule on a device: what a Plan holds, and what the one-shot calls make and drop.
-class LoadedPlan {
- public:
-  LoadedPlan(const Call& call, const HeadShape& shape, const PlanOptions& options)
-      : heads_(checked_heads(call, shape, options)),
-        options_(options),
-        executor_(call.backend().create_executor(heads_)) {}
-
-  [[nodiscard]] const Heads& heads() const { return heads_; }
-  [[nodiscard]] const Description& description() const { return description_; }
-
-  void load(const Call& call, const Batch& batch, Stream stream) {
-    planner::Planned planned;
-    try {
-      planned = planner::make_plan(batch, options_, heads_, executor_->model());
-    } catch (const ValueError& error) {
-      call.fail(error.what());
-    }
-    executor_->load(std::move(planned.schedule), stream);
-    demands_ = planned.demands;
-    description_ = std::move(planned.description);
-  }
-
-  void run(const AttendArguments& arguments, Stream stream) {
-    if (demands_.rows > 0) executor_->attend(arguments, stream);
-  }
-
-  void run_paged(const Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
-                 const Output& output, const RunOptions& options, Stream stream) {
-    call.dtype({"k_pages", k_pages}, {heads_.kv_dtype});
-    const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages},
-                                       {paged(call, options.layout),
-                                        Axis{"pages"},
-                                        {"page_size", demands_.page_size},
-                                        heads_.kv_heads,
-                                        heads_.dim});
-    if (demands_.highest_page >= cache.pages) {
-      call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ", cache.pages,
-                " pages");
-    }
-    run(attend_arguments(call, heads_, {{"rows", demands_.rows}}, q, cache, output, options), stream);
-  }
-
-  static Layout paged(const Call& call, Layout layout) {
-    if (layout == Layout::packed4)
-      call.fail("layout is packed4, which is for dense caches; expected NHD or HND");
-    return layout;
-  }
-
- private:
-  Heads heads_;
-  PlanOptions options_;
-  std::unique_ptr<Executor> executor_;
-  planner::Demands demands_;
-  Description description_;
-};
+/// A float8 cache cannot be mistaken for one of q's dtype, so the one-shot calls need not be told of it.
+PlanOptions noticing_float8(PlanOptions options, const Tensor& k) {
+  if (!options.kv_dtype && k.dtype == DType::float8_e4m3fn) options.kv_dtype = k.dtype;
+  return options;
+}
 
 }  // namespace
 
@@ -114,10 +63,10 @@ void paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pag
   const Call call("paged_attention", {"q", q}, placement);
   call.floating({"q", q});
   call.input({"q", q}, {{"rows"}, {"q_heads"}, {"dim"}});
-  const CacheView cache =
-      cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages},
-                 {LoadedPlan::paged(call, run_options.layout), Axis{"pages"}, {"page_size"}});
-  LoadedPlan plan(call, {q.shape[1], cache.kv_heads, q.shape[2], q.dtype}, plan_options);
+  const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages},
+                                     {paged_layout(call, run_options.layout), Axis{"pages"}, {"page_size"}});
+  LoadedPlan plan(call, {q.shape[1], cache.kv_heads, q.shape[2], q.dtype},
+                  noticing_float8(plan_options, k_pages));
   plan.load(call, batch, placement.stream);
   plan.run_paged(call, q, k_pages, v_pages, output, run_options, placement.stream);
 }
@@ -132,11 +81,12 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& 
   const Axis batch{"batch", is_batched ? call.extent({"q", q}, 0) : 1};
   const int32_t rows = call.extent({"q", q}, first);
   const int64_t dim = q.shape[first + 2];
-  call.dtype({"k", k}, {plan_options.kv_dtype.value_or(q.dtype)});
+  const PlanOptions options = noticing_float8(plan_options, k);
+  call.dtype({"k", k}, {options.kv_dtype.value_or(q.dtype)});
   const CacheView cache = cache_view(
       call, {"k", k}, {"v", v},
       {run_options.layout, is_batched ? std::optional(batch) : std::nullopt, {"tokens"}, Axis::kAny, dim});
-  LoadedPlan plan(call, {q.shape[first + 1], cache.kv_heads, dim, q.dtype}, plan_options);
+  LoadedPlan plan(call, {q.shape[first + 1], cache.kv_heads, dim, q.dtype}, options);
   const AttendArguments arguments =
       attend_arguments(call, plan.heads(), (is_batched ? Axes{batch} : Axes{}).then({{"rows", rows}}), q,
                        cache, output, run_options);
@@ -148,7 +98,7 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& 
   const std::vector<int32_t> q_lens(batch.size, rows);
   const PageTable table{counting, counting, lengths, std::max<int64_t>(1, cache.page_size)};
   plan.load(call, {table, q_lens}, placement.stream);
-  plan.run(arguments, placement.stream);
+  plan.run(arguments, batch.size * rows, placement.stream);
 }
 
 }  // namespace cascadekv

@@ -1,5 +1,7 @@
 #include "api/cache_view.h"
 
+#include <cmath>
+
 namespace cascadekv {
 namespace {
 
@@ -37,6 +39,24 @@ PagesView pages_view(const Tensor& tensor, int first, AxisOrder order) {
           .quad_stride = has_quads ? tensor.strides[first + order.quads] : 4};
 }
 
+HeadScales head_scales(const Call& call, std::string_view name, const Scale& scale, const CacheView& cache) {
+  if (std::holds_alternative<std::monostate>(scale)) return {};
+  if (cache.dtype != DType::float8_e4m3fn) {
+    call.fail(name, " is given for a cache of ", name_of(cache.dtype),
+              ", expected it only for float8_e4m3fn");
+  }
+  if (const auto* each = std::get_if<Tensor>(&scale)) {
+    call.dtype({name, *each}, {DType::float32});
+    call.input({name, *each}, each->rank == 0 ? Axes{} : Axes{{"kv_heads", cache.kv_heads}});
+    return {.each = static_cast<const float*>(each->data), .stride = each->rank};
+  }
+  const double given = std::get<double>(scale);
+  const auto common = static_cast<float>(given);
+  if (!std::isnormal(common) || common < 0)
+    call.fail(name, " is ", given, ", expected a finite float32 above 0");
+  return {.common = common};
+}
+
 }  // namespace
 
 CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape& shape, bool is_written) {
@@ -48,7 +68,7 @@ CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape&
   const int first = shape.outer ? 1 : 0;
   const AxisOrder k_order = axis_order(shape.layout, true);
   const AxisOrder v_order = axis_order(shape.layout, false);
-  call.floating(k);
+  call.dtype(k, {DType::float16, DType::bfloat16, DType::float32, DType::float8_e4m3fn});
   call.dtype(v, {k.tensor.dtype});
   (call.*check)(k, axes_of(shape, k_order));
 
@@ -63,6 +83,12 @@ CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape&
   CacheShape exact{shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.dim};
   if (exact.outer) exact.outer->size = cache.pages;
   (call.*check)(v, axes_of(exact, v_order));
+  return cache;
+}
+
+CacheView with_scales(const Call& call, CacheView cache, const CacheScales& scales) {
+  cache.k_scale = head_scales(call, "k_scale", scales.k, cache);
+  cache.v_scale = head_scales(call, "v_scale", scales.v, cache);
   return cache;
 }
 

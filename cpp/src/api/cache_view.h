@@ -18,4 +18,7 @@ struct CacheShape {
 CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape& shape,
                      bool is_written = false);
 
+/// Checks the scales, which only a float8 cache may have.
+CacheView with_scales(const Call& call, CacheView cache, const CacheScales& scales);
+
 }  // namespace cascadekv

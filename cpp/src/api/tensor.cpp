@@ -13,6 +13,7 @@ std::string_view name_of(DType dtype) {
     case DType::boolean: return "bool";
     case DType::int32: return "int32";
     case DType::int64: return "int64";
+    case DType::float8_e4m3fn: return "float8_e4m3fn";
   }
   return "unknown";
 }

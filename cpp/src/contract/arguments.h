@@ -44,6 +44,17 @@ struct PagesView {
   }
 };
 
+/// What the stored elements of each KV head are multiplied by. It is 1 unless they are float8.
+struct HeadScales {
+  const float* each = nullptr;  ///< Optional, in place of `common`. Nobody has checked its values.
+  int32_t stride = 0;           ///< Of `each`: 1, or 0 if it is one number.
+  float common = 1;
+
+  CASCADEKV_HOST_DEVICE float operator[](int32_t kv_head) const {
+    return each == nullptr ? common : each[int64_t{kv_head} * stride];
+  }
+};
+
 struct CacheView {
   PagesView k;
   PagesView v;
@@ -52,6 +63,8 @@ struct CacheView {
   int32_t kv_heads = 0;
   int32_t dim = 0;
   DType dtype = DType::float32;
+  HeadScales k_scale{};
+  HeadScales v_scale{};
 
   [[nodiscard]] bool has_contiguous_channels() const { return k.quad_stride == 4 && v.quad_stride == 4; }
 };
@@ -116,6 +129,7 @@ struct MergeArguments {
   IndexView indptr;
   const MergeRow* listed = nullptr;
   IndexView live_rows;
+  bool is_invariant = false;  ///< A row's bits may depend on its own sets alone, not on `rows` or `sets`.
   Destination result;
 
   [[nodiscard]] int64_t typical_sets() const {
@@ -149,6 +163,8 @@ struct MergePairArguments {
   Destination result;
 };
 
+/// `k` and `v` of the cache's dtype are copied. Otherwise the cache is float8, and gets x / scale rounded to
+/// nearest even, with anything past +-448 saturated and NaN kept.
 struct AppendArguments {
   CacheView cache;
   RowsView k;

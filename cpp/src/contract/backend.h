@@ -21,8 +21,15 @@ class Executor {
   [[nodiscard]] virtual MachineModel model() const = 0;
   /// Replaces the schedule. If it throws, the old one still runs.
   virtual void load(Schedule schedule, Stream stream) = 0;
-  /// Runs the schedule's items and then its merges.
+  /// Runs the schedule's items and then its merges. It may have none of either.
   virtual void attend(const AttendArguments& arguments, Stream stream) = 0;
+
+  // Only a device that can capture calls in a graph needs these two.
+  /// Comes before the first load, and promises that every schedule will fit in `room`. A captured attend
+  /// then runs whichever schedule was loaded last.
+  virtual void reserve(const ScheduleSize& /*room*/) {}
+  /// Whether the last attend went into a graph.
+  [[nodiscard]] virtual bool was_captured() const { return false; }
 };
 
 /// One device. Every method may be called from any thread.

@@ -11,12 +11,14 @@ struct Partials {
   int32_t slots = 0;
   int32_t heads = 0;
   int32_t dim = 0;
+  bool is_invariant = false;
 
   static int64_t floats_for(int32_t slots, const Heads& heads) {
     return int64_t{slots} * heads.q_heads * (heads.dim + 1);
   }
   static Partials over(float* memory, int32_t slots, const Heads& heads) {
-    return {memory, memory + int64_t{slots} * heads.q_heads * heads.dim, slots, heads.q_heads, heads.dim};
+    float* lse = memory + int64_t{slots} * heads.q_heads * heads.dim;
+    return {memory, lse, slots, heads.q_heads, heads.dim, heads.is_invariant};
   }
 
   [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t index(int32_t slot, int32_t head) const {
@@ -33,6 +35,7 @@ struct Partials {
     arguments.dim = dim;
     arguments.sets = slots;
     arguments.listed = rows;
+    arguments.is_invariant = is_invariant;
     arguments.result = result;
     return arguments;
   }

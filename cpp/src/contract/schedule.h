@@ -55,6 +55,8 @@ struct Heads {
   int32_t dim;
   DType dtype;
   DType kv_dtype;
+  /// A task's bits may depend on its own rows and keys alone: not on page ids, other tasks or the workers.
+  bool is_invariant = false;
 
   [[nodiscard]] constexpr int32_t group() const { return q_heads / kv_heads; }
   /// Of K and V, for one token and one head.
@@ -108,6 +110,20 @@ struct ScheduleView {
   }
 };
 
+/// How many of each thing a schedule has, or may have.
+struct ScheduleSize {
+  int32_t items = 0;
+  int32_t queries = 0;
+  int32_t pages = 0;
+  int32_t merges = 0;
+  int32_t slots = 0;
+
+  [[nodiscard]] bool fits_in(const ScheduleSize& room) const {
+    return items <= room.items && queries <= room.queries && pages <= room.pages && merges <= room.merges &&
+           slots <= room.slots;
+  }
+};
+
 struct Schedule {
   std::vector<WorkItem> items;  ///< The most costly first.
   std::vector<TileQuery> queries;
@@ -117,9 +133,12 @@ struct Schedule {
   int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with base-2 LSE [slots, q_heads].
   HeadSlicing slicing;
 
+  [[nodiscard]] ScheduleSize size() const {
+    const auto count = [](const auto& entries) { return static_cast<int32_t>(entries.size()); };
+    return {count(items), count(queries), count(pages), count(merges), slots};
+  }
   [[nodiscard]] ScheduleView view() const {
-    const int32_t tasks = static_cast<int32_t>(items.size()) * slicing.count;
-    return {items.data(), queries.data(), pages.data(), page_size, tasks, slicing};
+    return {items.data(), queries.data(), pages.data(), page_size, size().items * slicing.count, slicing};
   }
 };
 

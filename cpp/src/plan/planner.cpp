@@ -1,9 +1,11 @@
 #include "plan/planner.h"
 
+#include <array>
 #include <tuple>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
+#include "plan/capacity.h"
 #include "plan/splitting.h"
 
 namespace cascadekv::planner {
@@ -138,18 +140,19 @@ std::vector<NodeDescription> describe_nodes(const Forest& forest, const std::vec
   return nodes;
 }
 
-}  // namespace
+Candidate cut_at_fixed_keys(const Forest& forest, const Requests& requests, const Costs& costs) {
+  Tiling tiling = make_tiles(forest, keep_all(forest), requests, costs.queries_per_tile());
+  Splitting splitting = split_at_fixed_keys(tiling, forest, requests, costs);
+  return {std::move(tiling), std::move(splitting)};
+}
 
-Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
-                  const MachineModel& machine) {
-  if (options.num_splits && *options.num_splits < 1) {
-    throw ValueError(text("num_splits is ", *options.num_splits, ", expected >= 1"));
-  }
-  const Costs costs(machine, heads);
-  const Requests requests = read_requests(batch, options);
-  const Forest forest = make_forest(batch, requests, options.share);
-  const bool may_fold = options.share == Share::automatic && std::holds_alternative<PageTable>(batch.table);
-  Candidate chosen = choose(forest, may_fold, requests, costs, options.num_splits);
+Planned plan_as(Share share, std::optional<int64_t> num_splits, const Batch& batch, const Requests& requests,
+                const Heads& heads, const Costs& costs) {
+  const Forest forest = make_forest(batch, requests, share);
+  const bool may_fold = share == Share::automatic && std::holds_alternative<PageTable>(batch.table);
+  Candidate chosen = heads.is_invariant && !num_splits
+                         ? cut_at_fixed_keys(forest, requests, costs)
+                         : choose(forest, may_fold, requests, costs, num_splits);
   const std::vector<Tile>& tiles = chosen.tiling.tiles;
   const std::vector<int32_t> splits = splits_by_tile(chosen);
 
@@ -173,6 +176,33 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
     description.bytes_read_unshared += (request.length - request.first_key) * token_bytes;
   }
   return planned;
+}
+
+}  // namespace
+
+Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
+                  const MachineModel& machine, std::optional<ScheduleSize> room) {
+  if (options.num_splits && *options.num_splits < 1) {
+    throw ValueError(text("num_splits is ", *options.num_splits, ", expected >= 1"));
+  }
+  const Costs costs(machine, heads);
+  const Requests requests = read_requests(batch, options);
+  const Share share = heads.is_invariant ? Share::off : options.share;
+  if (!options.capacity) return plan_as(share, options.num_splits, batch, requests, heads, costs);
+
+  check_capacity(*options.capacity, batch, requests);
+  if (!room) room = room_for(*options.capacity, batch, requests, options, costs);
+  // Each way needs less room than the one before it. The last needs no partial state for an ordinary table.
+  const std::array<std::pair<Share, std::optional<int64_t>>, 3> ways{
+      {{share, options.num_splits}, {Share::off, options.num_splits}, {Share::off, 1}}};
+  for (const auto& [sharing, num_splits] : std::span(ways).first(heads.is_invariant ? 1 : ways.size())) {
+    Planned planned = plan_as(sharing, num_splits, batch, requests, heads, costs);
+    planned.room = room;
+    if (planned.schedule.size().fits_in(*room)) return planned;
+  }
+  throw ValueError(
+      "the batch has more levels or splits than the capacity has room for; make the plan from the deepest "
+      "table");
 }
 
 }  // namespace cascadekv::planner

@@ -18,10 +18,12 @@ struct Planned {
   Schedule schedule;
   Demands demands;
   Description description;
+  std::optional<ScheduleSize> room;  ///< With a capacity: what this schedule and all later ones fit in.
 };
 
 /// Throws ValueError for a bad batch or option, with a message that lacks the name of the call.
+/// `room` is that of the plan's first schedule, if this is a later one.
 Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
-                  const MachineModel& machine);
+                  const MachineModel& machine, std::optional<ScheduleSize> room = {});
 
 }  // namespace cascadekv::planner

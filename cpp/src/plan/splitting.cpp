@@ -1,6 +1,7 @@
 #include "plan/splitting.h"
 
 #include <array>
+#include <bit>
 #include <limits>
 
 #include "cascadekv/errors.h"
@@ -14,8 +15,7 @@ namespace {
 constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27};
 /// A prediction this near to perfect balance ends the search.
 constexpr double kGoodEnough = 1.02;
-/// Rounding builds up in a float32 running sum, and over many more keys than this it passes the stated bound.
-constexpr int64_t kKeysInOneSum = 1 << 15;
+constexpr int64_t kShortestFixedPiece = 512;
 
 /// A tile as the search sees it. Times are for one task.
 struct Load {
@@ -225,6 +225,27 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   }
   for (Piece& piece : splitting.pieces) {
     piece.cost = loads[piece.tile].cost(ceil_div(piece.keys.size(), machine.key_step));
+  }
+  return splitting;
+}
+
+Splitting split_at_fixed_keys(const Tiling& tiling, const Forest& forest, const Requests& requests,
+                              const Costs& costs) {
+  Splitting splitting;
+  for (int32_t index = 0; index < std::ssize(tiling.tiles); ++index) {
+    const Tile& tile = tiling.tiles[index];
+    const Request& request = requests.list[forest.members[forest.nodes[tile.node].members.begin]];
+    const int64_t wanted =
+        std::max({kShortestFixedPiece, kFixedKeysPerQuery * request.queries,
+                  ceil_div<int64_t>(request.length - request.first_key, kMostFixedPieces)});
+    const auto size = static_cast<int32_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(wanted, kMaxCount)));
+    const int32_t first = tile.keys.begin / size;
+    add_pieces(splitting, index, tile.keys, first * size, size,
+               {1, ceil_div(tile.keys.end, size) - first, 0, 0});
+  }
+  for (Piece& piece : splitting.pieces) {
+    const TileClass& kind = costs.tile_for(tiling.tiles[piece.tile].queries.size());
+    piece.cost = kind.per_task + kind.per_key * piece.keys.size();
   }
   return splitting;
 }

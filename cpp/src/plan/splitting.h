@@ -9,6 +9,13 @@
 
 namespace cascadekv::planner {
 
+/// Rounding builds up in a float32 running sum, and over many more keys than this it passes the stated bound.
+inline constexpr int64_t kKeysInOneSum = 1 << 15;
+
+/// Fixed pieces grow with a request's queries and with its length, which bounds its partial states.
+inline constexpr int64_t kFixedKeysPerQuery = 128;
+inline constexpr int64_t kMostFixedPieces = 64;
+
 struct Piece {
   int32_t tile;
   int32_t split;
@@ -24,5 +31,9 @@ struct Splitting {
 /// Tries several piece sizes and keeps the one predicted to finish first, unless `num_splits` dictates.
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
                       std::optional<int64_t> num_splits);
+
+/// Cuts that depend on a tile's own request alone. The forest must share nothing.
+Splitting split_at_fixed_keys(const Tiling& tiling, const Forest& forest, const Requests& requests,
+                              const Costs& costs);
 
 }  // namespace cascadekv::planner

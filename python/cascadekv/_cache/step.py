@@ -88,7 +88,7 @@ class Step:
 
         # The call's context, unlike a plain append_kv, follows the stream of `q` and not that of the pages.
         pages = self._pool.layers[layer]
-        _core.append_kv(call.context, *pages, k, v, self._batch.slots, "NHD")
+        _core.append_kv(call.context, *pages, k, v, self._batch.slots, "NHD", None, None)
         self._unstored.add(layer)  # What a refused call stored is never read.
         result = planned.run(q, *pages, stream=stream, **run_options)
         self._unstored.remove(layer)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .accuracy import expect_attention
-from .data import Data, to_layout
+from .data import Data, to_layout, torch_dtype
 
 SHARES = ("always", "off", "auto")
 
@@ -89,7 +89,11 @@ def forest(
         rows.append(row)
     unseen = data.tensor(~is_seen)[:, :, None, None]
     shape, kv_dtype = (*is_seen.shape, heads[1], dim), planning.get("kv_dtype", dtype)
-    k, v = (data.normal(*shape, dtype=kv_dtype).masked_fill_(unseen, math.nan) for _ in "kv")
+    drawn = "float32" if kv_dtype == "float8_e4m3fn" else kv_dtype  # torch cannot fill float8 by a mask.
+    k, v = (
+        data.normal(*shape, dtype=drawn).masked_fill_(unseen, math.nan).to(torch_dtype(kv_dtype))
+        for _ in "kv"
+    )
     q = data.normal(sum(q_lens), heads[0], dim, dtype=dtype)
     return Step(data, q, *to_layout(k, v, layout), csr_table(rows, lengths, page_size), layout, planning)
 

@@ -1,0 +1,50 @@
+// A schedule on a device: what a Plan holds, and what the one-shot calls make and drop.
+#pragma once
+
+#include <limits>
+#include <optional>
+
+#include "api/call.h"
+#include "plan/planner.h"
+
+namespace cascadekv {
+
+class LoadedPlan {
+ public:
+  LoadedPlan(const Call& call, const HeadShape& shape, const PlanOptions& options);
+
+  [[nodiscard]] const Heads& heads() const { return heads_; }
+  [[nodiscard]] const Description& description() const { return description_; }
+
+  void load(const Call& call, const Batch& batch, Stream stream);
+  /// `rows` is how many q has.
+  void run(const AttendArguments& arguments, int64_t rows, Stream stream);
+  void run_paged(const Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+                 const Output& output, const RunOptions& options, Stream stream);
+
+ private:
+  static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+  /// A replay never passes through `run`, so with a capacity `load` checks a batch against these.
+  struct ArraysInUse {
+    int64_t last_pages = kUnlimited;
+    int64_t captured_pages = kUnlimited;  ///< The least of all captures.
+    int64_t captured_rows = kUnlimited;
+  };
+
+  void check_against_arrays(const Call& call, const planner::Demands& demands) const;
+  [[nodiscard]] Axis rows_of(const Call& call, const Tensor& q) const;
+
+  Heads heads_;
+  PlanOptions options_;
+  std::unique_ptr<Executor> executor_;
+  std::optional<ScheduleSize> room_;
+  planner::Demands demands_;
+  Description description_;
+  ArraysInUse arrays_;
+};
+
+/// Refuses a layout that only a dense cache can have.
+Layout paged_layout(const Call& call, Layout layout);
+
+}  // namespace cascadekv

@@ -1,0 +1,93 @@
+"""`batch_invariant=True`: a request has the same bits alone, and in any batch, order and pages."""
+
+import cascadekv as ck
+import numpy as np
+import pytest
+import torch
+from support import steps
+from support.accuracy import same_bits
+from support.data import DTYPES
+
+SUFFIXES, Q_LENS = [0, 3000, 37, 900, 16, 5, 1500], [1, 1, 3, 70, 1, 2, 1]
+
+
+def batch(data, **options):
+    return steps.shared_prefix(data, 1200, SUFFIXES, q_lens=Q_LENS, causal=True, **options)
+
+
+def run_requests(step, chosen, **options):
+    """The states of some requests, as one batch over a pool whose pages have other ids."""
+    table, starts = step.table, np.cumsum([0, *Q_LENS])
+    order = step.data.rng.permutation(len(step.k))
+    new_ids = np.append(np.argsort(order), -1)
+    paths = [new_ids[table.indices[table.indptr[r] : table.indptr[r + 1]]] for r in chosen]
+    counts = [Q_LENS[r] for r in chosen]
+    state = ck.paged_attention(
+        torch.cat([step.q[starts[r] : starts[r + 1]] for r in chosen]),
+        *(pool.view(torch.uint8)[order].view(pool.dtype) for pool in (step.k, step.v)),
+        steps.csr_table(paths, table.lengths[chosen], table.page_size),
+        batch_invariant=True,
+        return_lse=True,
+        **step.planning | {"q_lens": counts} | options,
+    )
+    return list(zip(state.out.split(counts), state.lse.split(counts), strict=True))
+
+
+def check_invariance(step, **options):
+    everyone = list(range(len(Q_LENS)))
+    whole = run_requests(step, everyone, **options)
+    step.expect(**options).check(tuple(map(torch.cat, zip(*whole, strict=True))))
+    for chosen in [*([r] for r in everyone), everyone[::-1], [1, 0, 6] * 12 + [3]]:
+        for request, state in zip(chosen, run_requests(step, chosen, **options), strict=True):
+            assert same_bits(state, whole[request]), f"request {request} in {chosen}"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_bits_do_not_depend_on_the_batch(data, dtype):
+    check_invariance(batch(data, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"page_size": 5, "window": 700},
+        {"dim": 64, "heads": (7, 1)},
+        {"dim": 260},
+        {"kv_dtype": "float8_e4m3fn"},
+    ],
+    ids=["window", "dim64", "dim260", "float8"],
+)
+def test_other_shapes(data, shape):
+    check_invariance(batch(data, **shape), softcap=5.0)
+
+
+@pytest.mark.default_kernels
+def test_forced_splits_and_sharing(data):
+    check_invariance(batch(data), num_splits=3, share="always")
+
+
+@pytest.mark.default_kernels
+def test_dense_batch(data):
+    q, k, v = data.dense(2, 2500, batch=(5,))
+    together = ck.attention(q, k, v, batch_invariant=True)
+    assert same_bits(ck.attention(q[3], k[3], v[3], batch_invariant=True), together[3])
+
+
+@pytest.mark.only_on("cpu")
+def test_bits_do_not_depend_on_threads(data):
+    step, usual = batch(data), ck.get_num_threads()
+    expected = step.run(batch_invariant=True)
+    try:
+        for threads in (1, 5):
+            ck.set_num_threads(threads)
+            assert same_bits(step.run(batch_invariant=True), expected)
+    finally:
+        ck.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("queries", [1, 64, 2048, 1 << 17])
+def test_workspace_is_bounded(queries):
+    table = ck.PageTable([0, 1 << 16], np.arange(1 << 16), [1 << 20], 16)
+    shape = {"q_heads": 1, "kv_heads": 1, "head_dim": 8, "dtype": "float16", "device": "cpu"}
+    plan = ck.plan(table, q_lens=[queries], causal=True, batch_invariant=True, **shape)
+    assert plan.describe().partial_states <= min(64 * queries, queries + (1 << 20) // 128)
