@@ -9,6 +9,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/elements.h"
+#include "backends/cpu/executor.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -60,6 +61,49 @@ TEST_P(VectorLayer, WidensEveryValue) {
 TEST_P(VectorLayer, RoundsLikeTheScalarStore) {
   check_narrowing<cpu::Float16>(*GetParam(), DType::float16);
   check_narrowing<cpu::BFloat16>(*GetParam(), DType::bfloat16);
+}
+
+TEST_P(VectorLayer, QuantizesLikeTheScalarStore) {
+  for (const std::uint32_t low : {0x0000, 0x0001, 0xffff}) {
+    std::vector<float> values(kPatterns);
+    for (std::uint32_t high = 0; high < kPatterns; ++high)
+      values[high] = std::bit_cast<float>(high << 16U | low);
+    std::vector<cpu::Float8> stored(kPatterns);
+    GetParam()->quantize(stored.data(), values.data(), DType::float32, 0.25F, kPatterns);
+    for (int high = 0; high < kPatterns; ++high) {
+      cpu::Float8 expected{};
+      cpu::store(&expected, values[high] * 4);
+      ASSERT_EQ(stored[high].bits, expected.bits) << values[high];
+    }
+  }
+}
+
+TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
+  constexpr int kCodes = 256;
+  std::vector<cpu::Float8> keys(kCodes);
+  std::vector<cpu::Float8> values(kCodes);
+  for (int bits = 0; bits < kCodes; ++bits) values[bits].bits = bits;
+  const CacheView cache{{keys.data()}, {values.data()}, 1, 1, 1, kCodes, DType::float8_e4m3fn};
+  for (const int32_t heads : {1, 40}) {  // One for each kernel.
+    std::vector<cpu::BFloat16> query(kCodes);
+    std::vector<float> out(heads * kCodes);
+    AttendArguments arguments;
+    arguments.q = {.data = query.data(), .dtype = DType::bfloat16};
+    arguments.cache = cache;
+    arguments.result.out = {.data = out.data(), .head_stride = kCodes};
+    const Heads shape{heads, 1, kCodes, DType::bfloat16, cache.dtype};
+    const auto executor = cpu::make_executor(*GetParam(), shape);
+    executor->load({.items = {{0, 1, 0, 0, 1, 0, 0, 1}},
+                    .queries = {{0, 0, 1, 1, TileQuery::kFinal}},
+                    .pages = {0},
+                    .merges = {},
+                    .slicing = {shape, cpu::kMaxTileRows}},
+                   {});
+    executor->attend(arguments, {});
+    for (size_t index = 0; index < out.size(); ++index) {
+      ASSERT_PRED2(is_same_value, out[index], cpu::to_float(values[index % kCodes])) << index;
+    }
+  }
 }
 
 class ThreadPool : public testing::Test {

@@ -1,4 +1,4 @@
-// The CPU back end's scalar conversions, over every 16-bit value and every rounding boundary.
+// The CPU back end's scalar conversions, over every value and every rounding boundary.
 #include "backends/cpu/elements.h"
 
 #include <gtest/gtest.h>
@@ -62,6 +62,38 @@ TEST_P(Elements, ExtremesKeepTheirKind) {
   for (const std::uint32_t bits : {0x7f800001U, 0x7fffffffU, 0xffffffffU}) {
     EXPECT_TRUE(std::isnan(widen(narrow(std::bit_cast<float>(bits))))) << bits;
   }
+}
+
+float widen_float8(int bits) { return cpu::to_float(cpu::Float8{static_cast<std::uint8_t>(bits)}); }
+
+int narrow_float8(float value) {
+  cpu::Float8 stored{};
+  cpu::store(&stored, value);
+  return stored.bits;
+}
+
+TEST(Float8, EveryValueWidensExactlyAndTiesGoToEven) {
+  for (int bits = 0; bits < 0x7f; ++bits) {
+    const auto mantissa = static_cast<float>(bits % 8);
+    const float value = bits < 8 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, bits / 8 - 10);
+    ASSERT_EQ(widen_float8(bits), value);
+    ASSERT_EQ(widen_float8(0x80 + bits), -value);
+    ASSERT_EQ(narrow_float8(-value), 0x80 + bits);
+    if (bits == 0) continue;
+    const float middle = (widen_float8(bits - 1) + value) / 2;
+    ASSERT_EQ(narrow_float8(std::nextafter(middle, 0.0F)), bits - 1);
+    ASSERT_EQ(narrow_float8(middle), bits - bits % 2);
+    ASSERT_EQ(narrow_float8(std::nextafter(middle, value)), bits);
+  }
+}
+
+TEST(Float8, SaturatesAndKeepsNaN) {
+  for (const float large : {449.0F, 480.0F, kInfinity}) {
+    EXPECT_EQ(widen_float8(narrow_float8(large)), 448);
+    EXPECT_EQ(widen_float8(narrow_float8(-large)), -448);
+  }
+  EXPECT_TRUE(std::isnan(widen_float8(narrow_float8(kNaN))));
+  EXPECT_TRUE(std::isnan(widen_float8(narrow_float8(-kNaN))));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "backends/cpu/append.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "backends/cpu/elements.h"
@@ -11,22 +12,36 @@ namespace {
 
 constexpr int64_t kElementsPerTask = 1 << 17;
 
-void store_token(const CacheView& cache, const PagesView& pages, int64_t slot, const RowsView& rows,
-                 int32_t token) {
+/// K or V: the new rows, and where they go.
+struct Side {
+  const RowsView& rows;
+  const PagesView& pages;
+  const HeadScales& scales;
+};
+
+void store_token(const Kernels& kernels, const CacheView& cache, const Side& side, int32_t token,
+                 int64_t slot) {
+  const PagesView& pages = side.pages;
   const int32_t run = pages.quad_stride == 4 ? cache.dim : 4;  // Channels that are adjacent in the cache.
   const size_t element = size_of(cache.dtype);
+  std::array<Float8, kMaxHeadDim> quantized;
   for (int32_t head = 0; head < cache.kv_heads; ++head) {
+    const char* source = row_address(side.rows, token, head);
+    if (side.rows.dtype != cache.dtype) {
+      kernels.quantize(quantized.data(), source, side.rows.dtype, side.scales[head], cache.dim);
+      source = reinterpret_cast<const char*>(quantized.data());
+    }
     const int64_t target = pages.offset(slot / cache.page_size, slot % cache.page_size, head);
     for (int32_t channel = 0; channel < cache.dim; channel += run) {
       std::memmove(address(pages.data, cache.dtype, target + pages.channel_offset(channel)),
-                   row_address(rows, token, head) + channel * element, run * element);
+                   source + channel * element, run * element);
     }
   }
 }
 
 }  // namespace
 
-void append(const AppendArguments& arguments) {
+void append(const Kernels& kernels, const AppendArguments& arguments) {
   const CacheView& cache = arguments.cache;
   const int64_t per_task = ceil_div(kElementsPerTask, int64_t{cache.kv_heads} * cache.dim);
   parallel_for(ceil_div<int64_t>(arguments.tokens, per_task), [&](int64_t task) {
@@ -34,8 +49,8 @@ void append(const AppendArguments& arguments) {
     for (auto token = static_cast<int32_t>(task * per_task); token < end; ++token) {
       const int64_t slot = arguments.slots[token];
       if (slot < 0 || slot / cache.page_size >= cache.pages) continue;
-      store_token(cache, cache.k, slot, arguments.k, token);
-      store_token(cache, cache.v, slot, arguments.v, token);
+      store_token(kernels, cache, {arguments.k, cache.k, cache.k_scale}, token, slot);
+      store_token(kernels, cache, {arguments.v, cache.v, cache.v_scale}, token, slot);
     }
   });
 }

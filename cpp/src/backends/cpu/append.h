@@ -1,9 +1,9 @@
 #pragma once
 
-#include "contract/arguments.h"
+#include "backends/cpu/kernels.h"
 
 namespace cascadekv::cpu {
 
-void append(const AppendArguments& arguments);
+void append(const Kernels& kernels, const AppendArguments& arguments);
 
 }  // namespace cascadekv::cpu

@@ -29,7 +29,9 @@ class CpuBackend final : public Backend {
   void merge_pair(const MergePairArguments& arguments, Stream /*stream*/) override {
     cpu::merge_pair(chosen_kernels(), arguments);
   }
-  void append(const AppendArguments& arguments, Stream /*stream*/) override { cpu::append(arguments); }
+  void append(const AppendArguments& arguments, Stream /*stream*/) override {
+    cpu::append(chosen_kernels(), arguments);
+  }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};

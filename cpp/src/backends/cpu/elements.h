@@ -1,8 +1,10 @@
-// The 16-bit floating types, and their scalar conversions.
+// The narrow floating types, and their scalar conversions.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "contract/arguments.h"
 
@@ -16,6 +18,13 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+/// e4m3fn: it has no infinity, and all ones in exponent and mantissa are NaN.
+struct Float8 {
+  std::uint8_t bits;
+};
+
+inline constexpr float kLargestFloat8 = 448;
+
 inline float to_float(float value) { return value; }
 
 inline float to_float(BFloat16 value) { return std::bit_cast<float>(std::uint32_t{value.bits} << 16U); }
@@ -27,6 +36,24 @@ inline float to_float(Float16 value) {
   if (magnitude >= 0x7c00U) bits |= 0x7f800000U;
   if (magnitude < 0x0400U) bits = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
   return std::bit_cast<float>(sign | bits);
+}
+
+/// The float16 bits of a float8 over 256, from its sign-extended bits, for one value or a vector of them.
+/// The exponent's top bit starts as a copy of the sign. The sum cancels it, except where NaN carries into it.
+template <typename Halves>
+[[gnu::always_inline]] inline void float8_to_float16(Halves& bits) {
+  bits <<= 7;
+  bits ^= (bits + 0x80) & 0x4000;
+}
+
+/// What a vector load of an element falls short by. Kernels fold it into their scales.
+template <typename Element>
+inline constexpr float kLoadDivisor = std::is_same_v<Element, Float8> ? 256 : 1;
+
+inline float to_float(Float8 value) {
+  auto bits = static_cast<std::uint16_t>(std::bit_cast<std::int8_t>(value));
+  float8_to_float16(bits);
+  return to_float(Float16{bits}) * kLoadDivisor<Float8>;
 }
 
 /// Stores round to nearest, ties to even.
@@ -51,6 +78,17 @@ inline void store(Float16* target, float value) {
     half = (magnitude - ((127U - 15U) << 23U) + 0xfffU + (magnitude >> 13U & 1U)) >> 13U;
   }
   target->bits = (bits >> 16U & 0x8000U) | half;
+}
+
+/// Saturates, having no infinity.
+inline void store(Float8* target, float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = std::min(bits & 0x7fffffffU, std::bit_cast<std::uint32_t>(kLargestFloat8));
+  std::uint32_t code = (magnitude - ((127U - 7U) << 23U) + 0x7ffffU + (magnitude >> 20U & 1U)) >> 20U;
+  // Beside 2^14, float32 has the spacing of float8's subnormals.
+  if (magnitude < 0x3c800000U) code = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) code = 0x7fU;
+  target->bits = (bits >> 24U & 0x80U) | (code & 0x7fU);
 }
 
 /// Element `index` of an array of any floating dtype.

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/elements.h"
 #include "contract/arguments.h"
 #include "contract/partials.h"
 
@@ -33,6 +34,8 @@ struct Kernels {
   void (*accumulate)(float* target, const void* source, DType dtype, float weight, int32_t count);
   /// target[i] = factor * source[i]
   void (*narrow)(void* target, DType dtype, const float* source, float factor, int32_t count);
+  /// target[i] = source[i] / scale
+  void (*quantize)(Float8* target, const void* source, DType dtype, float scale, int32_t count);
 };
 
 /// Those that this processor can run, best first.

@@ -66,21 +66,23 @@ void write_result(const Kernels& kernels, const Destination& result, int32_t row
   const RowsView& sinks = result.sinks;
   const float sink = sinks.data == nullptr ? -kInfinity : load_float(sinks.data, sinks.dtype, head) * kLog2E;
   const Normalizer normalizer = normalize(sum.shift, sum.total, sink);
-  kernels.narrow(row_address(result.out, row, head), result.out.dtype, sum.values, normalizer.factor, dim);
+  kernels.narrow(row_address(result.out, row, head), result.out.dtype, sum.values,
+                 normalizer.factor * sum.scale, dim);
   if (result.lse.data != nullptr) lse_at(result.lse, row, head) = normalizer.lse * result.lse_from_log2;
 }
 
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,
                 WeightedSum sum) {
   const Partials& partials = run.partials;
+  sum.scale *= run.arguments.cache.v_scale[row.kv_head];
   if (row.query.first_slot == TileQuery::kFinal) {
     write_result(kernels, run.arguments.result, row.query.row, row.head, partials.dim, sum);
     return;
   }
   const int64_t index = partials.index(row.query.first_slot + item.split, row.head);
   const Normalizer normalizer = normalize(sum.shift, sum.total);
-  kernels.narrow(partials.out + index * partials.dim, DType::float32, sum.values, normalizer.factor,
-                 partials.dim);
+  kernels.narrow(partials.out + index * partials.dim, DType::float32, sum.values,
+                 normalizer.factor * sum.scale, partials.dim);
   partials.lse[index] = normalizer.lse;
 }
 

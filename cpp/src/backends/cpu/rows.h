@@ -9,11 +9,12 @@ namespace cascadekv::cpu {
 struct Row {
   TileQuery query;
   int32_t head;
+  int32_t kv_head;
 };
 
 inline Row row_of(const Run& run, const Task& task, int32_t index) {
   return {run.schedule.queries[task.item.first_query + index / task.slice.heads],
-          task.slice.first_head + index % task.slice.heads};
+          task.slice.first_head + index % task.slice.heads, task.slice.kv_head};
 }
 
 /// Keys [first, first + count) of an item.
@@ -42,6 +43,7 @@ struct WeightedSum {
   const float* values;
   float shift;
   float total;
+  float scale = 1;  ///< Of the values.
 };
 
 /// Normalizes a row into its partial state, or into the output if the item is its only one.

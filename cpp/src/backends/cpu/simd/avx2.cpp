@@ -32,6 +32,12 @@ struct Avx2 {
                                             -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(source)), spread));
   }
+  static Floats load(const Float8* source) {
+    using Halves = std::uint16_t __attribute__((vector_size(16)));
+    auto halves = reinterpret_cast<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(source)));
+    float8_to_float16(halves);
+    return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves));
+  }
 
   static void store(float* target, Floats values) { _mm256_storeu_ps(target, values); }
   static void store(Float16* target, Floats values) {

@@ -30,6 +30,13 @@ struct Avx512 {
     const auto bits = reinterpret_cast<Ints>(_mm512_maskz_cvtepu16_epi32(kAll, load_halves(source)));
     return reinterpret_cast<Floats>(bits << 16U);
   }
+  static Floats load(const Float8* source) {
+    using Halves = std::uint16_t __attribute__((vector_size(32)));
+    auto halves = reinterpret_cast<Halves>(
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+    float8_to_float16(halves);
+    return _mm512_maskz_cvtph_ps(kAll, reinterpret_cast<__m256i>(halves));
+  }
 
   static void store(float* target, Floats values) { _mm512_storeu_ps(target, values); }
   static void store(Float16* target, Floats values) {

@@ -14,7 +14,7 @@ struct KernelTable {
     // Heads that are stored together are read together.
     const CacheView& cache = run.arguments.cache;
     const int32_t heads = cache.k.head_stride < cache.k.slot_stride ? cache.kv_heads : 1;
-    Math::with_element(cache.dtype, [&]<typename Element>(Element) {
+    Math::with_cache_element(cache.dtype, [&]<typename Element>(Element) {
       for (int32_t first = 0; first < cache.kv_heads; first += heads) {
         StreamingAttention<Isa, Element>(run, item, first, heads).attend(kKernels);
       }
@@ -22,13 +22,13 @@ struct KernelTable {
   }
 
   static void attend_wide(const Run& run, const Task& task) {
-    Math::with_element(run.arguments.cache.dtype, [&]<typename Element>(Element) {
+    Math::with_cache_element(run.arguments.cache.dtype, [&]<typename Element>(Element) {
       WideAttention<Isa, Element>(run, task).attend(kKernels);
     });
   }
 
-  static constexpr Kernels kKernels{Isa::kName,  Isa::kLanes,      attend_streaming,
-                                    attend_wide, Math::accumulate, Math::narrow};
+  static constexpr Kernels kKernels{Isa::kName,       Isa::kLanes,  attend_streaming, attend_wide,
+                                    Math::accumulate, Math::narrow, Math::quantize};
 };
 
 }  // namespace cascadekv::cpu

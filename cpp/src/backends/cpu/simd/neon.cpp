@@ -23,6 +23,13 @@ struct Neon {
   static Floats load(const BFloat16* source) {
     return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&source->bits), 16));
   }
+  static Floats load(const Float8* source) {
+    std::uint32_t bytes = 0;
+    std::memcpy(&bytes, source, sizeof(bytes));
+    uint16x4_t halves = vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
+    float8_to_float16(halves);
+    return vcvt_f32_f16(vreinterpret_f16_u16(halves));
+  }
 
   static void store(float* target, Floats values) { vst1q_f32(target, values); }
   static void store(Float16* target, Floats values) {

@@ -16,7 +16,8 @@ struct Portable {
 
   template <typename Element>
   static Floats load(const Element* source) {
-    return Floats{to_float(source[0]), to_float(source[1]), to_float(source[2]), to_float(source[3])};
+    return Floats{to_float(source[0]), to_float(source[1]), to_float(source[2]), to_float(source[3])} /
+           kLoadDivisor<Element>;
   }
 
   template <typename Element>

@@ -61,7 +61,7 @@ class StreamingAttention : VectorMath<Isa> {
 
   void attend(const Kernels& kernels) {
     for (int32_t state = 0; state < states_; ++state) {
-      Math::load_query(queries_ + state * padded_, run_.arguments, row_at(state), padded_);
+      Math::template load_query<Element>(queries_ + state * padded_, run_.arguments, row_at(state), padded_);
     }
     queue_.fill(static_cast<const Element*>(cache_.k.data));
     locate(block_at(item_.key_begin), queue_.data());
@@ -83,7 +83,8 @@ class StreamingAttention : VectorMath<Isa> {
     for (int32_t state = 0; state < states_; ++state) {
       fold_sums(state, broadcast(1));
       finish_row(kernels, run_, item_, row_at(state),
-                 {sums_ + state * padded_, shift_for(peaks_[state]) * kLog2E, totals_[state]});
+                 {sums_ + state * padded_, shift_for(peaks_[state]) * kLog2E, totals_[state],
+                  kLoadDivisor<Element>});
     }
   }
 

@@ -2,6 +2,7 @@
 //   Floats, Ints, kLanes      compiler vector types, with their operators
 //   kRegisters                how many of them the processor holds
 //   broadcast(float)          load(const T*) and store(T*, Floats), unaligned, for each element type
+//                             but for a store of Float8. A load gives the values over kLoadDivisor<T>.
 //   multiply_add(a, b, c)     a * b + c
 //   store_sums(out, v[4])     the sum of each of four vectors
 #pragma once
@@ -91,6 +92,11 @@ struct VectorMath : Isa {
     }
   }
 
+  template <typename Action>
+  static void with_cache_element(DType dtype, Action action) {
+    dtype == DType::float8_e4m3fn ? action(Float8{}) : with_element(dtype, action);
+  }
+
   static void accumulate(float* target, const void* source, DType dtype, float weight, int32_t count) {
     with_element(dtype, [&]<typename Element>(Element) {
       const auto* elements = static_cast<const Element*>(source);
@@ -111,10 +117,35 @@ struct VectorMath : Isa {
     });
   }
 
-  /// One row of q times the scale, padded with zeros to `padded` channels.
+  /// Rounds as the scalar store does.
+  static void store_float8(Float8* target, Floats values) {
+    const auto bits = reinterpret_cast<Ints>(values);
+    const Ints unsigned_bits = bits & 0x7fffffffU;
+    const Ints largest = Ints{} + std::bit_cast<std::uint32_t>(kLargestFloat8);
+    const Ints magnitude = unsigned_bits < largest ? unsigned_bits : largest;
+    const Ints normal = (magnitude - ((127U - 7U) << 23U) + 0x7ffffU + (magnitude >> 20U & 1U)) >> 20U;
+    const auto subnormal = reinterpret_cast<Ints>(reinterpret_cast<Floats>(magnitude) + 0x1p14F);
+    const Ints finite = magnitude < 0x3c800000U ? subnormal : normal;
+    const Ints codes = (bits >> 24U & 0x80U) | (unsigned_bits > 0x7f800000U ? Ints{} + 0x7fU : finite);
+    for (int lane = 0; lane < kLanes; ++lane) target[lane].bits = codes[lane];
+  }
+
+  static void quantize(Float8* target, const void* source, DType dtype, float scale, int32_t count) {
+    with_element(dtype, [&]<typename Element>(Element) {
+      const auto* elements = static_cast<const Element*>(source);
+      int32_t index = 0;
+      for (; index + kLanes <= count; index += kLanes)
+        store_float8(target + index, load(elements + index) / scale);
+      for (; index < count; ++index) cpu::store(target + index, to_float(elements[index]) / scale);
+    });
+  }
+
+  /// One row of q, padded with zeros to `padded` channels, whose products with loaded keys are scores.
+  template <typename Key>
   static void load_query(float* target, const AttendArguments& arguments, const Row& row, int32_t padded) {
+    const float scale = arguments.scale * arguments.cache.k_scale[row.kv_head] * kLoadDivisor<Key>;
     std::fill_n(target, padded, 0.0F);
-    accumulate(target, row_address(arguments.q, row.query.row, row.head), arguments.q.dtype, arguments.scale,
+    accumulate(target, row_address(arguments.q, row.query.row, row.head), arguments.q.dtype, scale,
                arguments.cache.dim);
   }
 

@@ -62,9 +62,9 @@ class WideAttention : VectorMath<Isa> {
       const int32_t half = index % kPanel / kLanes;
       const float* column = column_of(sums_, index);
       for (int32_t channel = 0; channel < dim_; ++channel) keys_[channel] = column[channel * kPanel];
-      finish_row(
-          kernels, run_, item, row_of(run_, task_, index),
-          {keys_, shift_for(panel.peaks[half][index % kLanes]) * kLog2E, panel.totals[half][index % kLanes]});
+      finish_row(kernels, run_, item, row_of(run_, task_, index),
+                 {keys_, shift_for(panel.peaks[half][index % kLanes]) * kLog2E,
+                  panel.totals[half][index % kLanes], kLoadDivisor<Element>});
     }
   }
 
@@ -95,7 +95,7 @@ class WideAttention : VectorMath<Isa> {
   void load_queries() {
     for (int32_t index = 0; index < task_.rows(); ++index) {
       const Row row = row_of(run_, task_, index);
-      Math::load_query(keys_, run_.arguments, row, dim_);
+      Math::template load_query<Element>(keys_, run_.arguments, row, dim_);
       float* column = column_of(queries_, index);
       for (int32_t channel = 0; channel < dim_; ++channel) column[channel * kPanel] = keys_[channel];
 
