@@ -51,7 +51,7 @@ template <typename Element>
 inline constexpr float kLoadDivisor = std::is_same_v<Element, Float8> ? 256 : 1;
 
 inline float to_float(Float8 value) {
-  auto bits = static_cast<std::uint16_t>(std::bit_cast<std::int8_t>(value));
+  auto bits = static_cast<std::uint16_t>(value.bits < 0x80 ? value.bits : value.bits | 0xff00U);
   float8_to_float16(bits);
   return to_float(Float16{bits}) * kLoadDivisor<Float8>;
 }
