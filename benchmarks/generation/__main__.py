@@ -17,7 +17,7 @@ from .trial import SHAPES, Case, Timing, cache_bytes, run
 
 _DEFAULTS = {
     "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", ["16x2000"]),
-    "cuda": ("llama-3-8b-shape", "bfloat16", ["64x4096", "128x32768"]),
+    "cuda": ("llama-3-8b-shape", "bfloat16", ["128x32768", "64x4096"]),
 }
 #: On the relative L2 difference of the first logits from cascadekv's.
 _TOLERANCE = {"float32": 1e-4, "float16": 5e-2, "bfloat16": 2.5e-1}
@@ -31,7 +31,7 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", type=_size, metavar="SAMPLESxTOKENS")
     parser.add_argument("--recipes", nargs="+", choices=[name for name in RECIPES if name != OURS])
     parser.add_argument("--new-tokens", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=1, help="processes for each row, taken in turn")
+    parser.add_argument("--rounds", type=int, default=1, help="trials of each row, taken in turn")
     arguments = parser.parse_args()
     if arguments.new_tokens < 2 or arguments.rounds < 1:
         parser.error("a step needs --new-tokens of at least 2 and --rounds of at least 1")
@@ -64,25 +64,28 @@ def _compare(case: Case, stock: list[str], rounds: int) -> bool:
     rows = [(case, recipe) for recipe in (OURS, *stock)]
     if case.device == "cpu" and case.samples > 1:
         rows.append((case._replace(samples=1), OURS))
-    trials = [[_trial(*row) for row in rows] for _ in range(rounds)]
+    earlier = [[_trial(*row) for row in rows] for _ in range(rounds - 1)]
 
     print(f"\n{case.samples} samples of {case.prompt_tokens} tokens, {case.new_tokens} new tokens each\n")
     print("| recipe | samples | first token, s | step, ms | peak memory, GB | logits differ by |")
     print("|---|--:|--:|--:|--:|--:|")
-    ours = trials[0][0]
-    agrees = isinstance(ours, Timing)
-    for (own, recipe), results in zip(rows, zip(*trials, strict=True), strict=True):
+    ours: Timing | None = None
+    agrees = True
+    for place, (own, recipe) in enumerate(rows):
+        results = [*(trials[place] for trials in earlier), _trial(own, recipe)]
         if failure := next((result for result in results if isinstance(result, str)), None):
             print(f"| {recipe} | {own.samples} | {failure} | | | |", flush=True)
             continue
-        first, step, peak = (statistics.median(result[field] for result in results) for field in range(3))
-        error = math.nan
-        if isinstance(ours, Timing):
-            error = math.dist(results[0].logits, ours.logits) / math.hypot(*ours.logits)
+        timings = [result for result in results if isinstance(result, Timing)]
+        ours = timings[0] if place == 0 else ours
+        first, step, peak = (statistics.median(timing[:3][field] for timing in timings) for field in range(3))
+        error = (
+            math.nan if ours is None else math.dist(timings[0].logits, ours.logits) / math.hypot(*ours.logits)
+        )
         agrees &= error <= _TOLERANCE[case.dtype]
         cells = f"{first:.2f} | {step:.1f} | {peak / 1e9:.2f} | {error:.1e}"
         print(f"| {recipe} | {own.samples} | {cells} |", flush=True)
-    return agrees
+    return agrees and ours is not None
 
 
 def _trial(case: Case, recipe: str) -> Timing | str:
@@ -93,11 +96,14 @@ def _trial(case: Case, recipe: str) -> Timing | str:
         memory = torch.cuda.get_device_properties(0).total_memory
     if (needed := cache_bytes(case, recipe)) > memory:
         return f"not run: its cache needs {needed / 1e9:.0f} GB of {memory / 1e9:.0f}"
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
+    try:
+        if case.device != "cpu":
+            return run(case, recipe)
+        # A process does not give all freed memory back, so the peak of one trial would hide the next one's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(run, case, recipe).result()
-        except (MemoryError, torch.OutOfMemoryError):
-            return "out of memory"
+    except (MemoryError, torch.OutOfMemoryError):
+        return "out of memory"
 
 
 if __name__ == "__main__":

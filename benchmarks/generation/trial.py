@@ -1,5 +1,6 @@
-"""One recipe on one case, in a process of its own so that its peak memory is its own."""
+"""The time and peak memory of one recipe on one case."""
 
+import gc
 import itertools
 import re
 import statistics
@@ -82,6 +83,8 @@ def config_of(name: str) -> Any:
 
 
 def run(case: Case, recipe: str) -> Timing:
+    if case.device != "cpu":
+        _release_earlier_trials()
     model = _load(case)
     generator = torch.Generator().manual_seed(0)
     prompt = torch.randint(model.config.vocab_size, (1, case.prompt_tokens), generator=generator)
@@ -112,6 +115,12 @@ def cache_bytes(case: Case, recipe: str) -> int:
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * dim
     tokens = case.prompt_tokens * (1 if recipe == OURS else case.samples) + case.new_tokens * case.samples
     return int(tokens * per_token * getattr(torch, case.dtype).itemsize)
+
+
+def _release_earlier_trials() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _load(case: Case) -> Any:
