@@ -1,6 +1,5 @@
 """Writing new tokens into a cache."""
 
-from . import _core
 from ._call import Call
 from ._types import DeviceLike, Layout, Scale, StreamLike, Tensor
 
@@ -28,4 +27,4 @@ def append_kv(
         k_scale, v_scale: A number, or a float32 array `[kv_heads]`. The default is 1.
     """
     call = Call("append_kv", "k_pages", k_pages, device, stream)
-    _core.append_kv(call.context, k_pages, v_pages, k, v, slots, layout, k_scale, v_scale)
+    call.core.append_kv(call.context, k_pages, v_pages, k, v, slots, layout, k_scale, v_scale)

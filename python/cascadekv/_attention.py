@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._call import Call, stream_handle
+from ._call import Call, never_traced, stream_handle
 from ._description import Description, Node
 from ._frameworks import Framework
 from ._tables import Tables, host_batch
@@ -28,6 +30,11 @@ from ._types import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+#: By handle, which is how a compiled graph names a plan. No handle is used twice.
+PLANS: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+_HANDLES = itertools.count(2)  # torch.compile never generalizes from 0 or 1.
+_RUN_OPTIONS = RunOptions.__optional_keys__
+
 
 class Plan:
     """The schedule of one step and its workspace. Make it with `plan`, then `run` it for each layer.
@@ -35,8 +42,11 @@ class Plan:
     Calls on one plan take effect one after another, also from several threads or streams.
     """
 
-    def __init__(self, core: _core.Plan) -> None:
+    def __init__(self, core: _core.Plan, has_capacity: bool = False) -> None:
         self._core = core
+        self._has_capacity = has_capacity
+        self._handle = next(_HANDLES)
+        PLANS[self._handle] = self
         kind, _, index = core.device().partition(":")
         self._cuda_index = int(index) if kind == "cuda" else -1
         self._last_framework = Framework()
@@ -86,28 +96,32 @@ class Plan:
             An array of the kind and shape of `q`, or a `State`.
         """
         call = Call("Plan.run", "q", q, None, stream)
-        values, lse = call.targets(out, out_dtype, bool(return_lse))
-        self._core.run(
-            call.context,
-            (
-                q,
-                k_pages,
-                v_pages,
-                values,
-                lse,
-                layout,
-                scale,
-                softcap,
-                sinks,
-                mask,
-                lse_base,
-                k_scale,
-                v_scale,
-            ),
+        # An engine's usual call skips two helpers, because its time on the host counts.
+        is_plain = out is not None and out_dtype is None and not return_lse and not isinstance(out, tuple)
+        values, lse = (out, None) if is_plain else call.targets(out, out_dtype, bool(return_lse))
+        running = (
+            q,
+            k_pages,
+            v_pages,
+            values,
+            lse,
+            layout,
+            scale,
+            softcap,
+            sinks,
+            mask,
+            lse_base,
+            k_scale,
+            v_scale,
         )
-        self._last_framework = call.framework
-        return call.result(out, values, lse)
+        if call.core is _core:
+            _core.Plan.run(self._core, call.context, running)  # torch.compile drops a bound method's self.
+            self._last_framework = call.framework
+        else:
+            call.core.run_plan(call.context, self._handle, self._has_capacity, running)
+        return out if is_plain else call.result(out, values, lse)
 
+    @never_traced
     def update(
         self, table: Tables, q_lens: Integers | None = None, *, stream: StreamLike | None = None
     ) -> None:
@@ -124,12 +138,14 @@ class Plan:
             _core.Context("Plan.update", handle, False, None), host_batch("Plan.update", table, q_lens)
         )
 
+    @never_traced
     def describe(self) -> Description:
         """The forest found, its splits, and the bytes read with and without sharing."""
         nodes, *totals = self._core.describe()
         return Description(tuple(Node(*node) for node in nodes), *totals)
 
 
+@never_traced
 def plan(
     table: Tables,
     *,
@@ -166,9 +182,11 @@ def plan(
     context = _core.Context("plan", 0 if stream is None else stream_handle("plan", stream), False, device)
     batch = host_batch("plan", table, q_lens)
     planning = _planning("plan", causal, window, share, num_splits, kv_dtype, batch_invariant, capacity)
-    return Plan(_core.plan(context, batch, q_heads, kv_heads, head_dim, dtype_name(dtype), planning))
+    core = _core.plan(context, batch, q_heads, kv_heads, head_dim, dtype_name(dtype), planning)
+    return Plan(core, capacity is not None)
 
 
+@never_traced
 def paged_attention(
     q: Tensor,
     k_pages: Tensor,
@@ -220,7 +238,7 @@ def attention(
     call = Call("attention", "q", q, device, stream)
     running = _running("attention", call, (q, k, v), run_options)
     planning = _planning("attention", causal, window, "off", num_splits, None, batch_invariant, None)
-    _core.attention(call.context, planning, running)
+    call.core.attention(call.context, planning, running)
     return call.result(run_options.get("out"), running[3], running[4])
 
 
@@ -243,7 +261,7 @@ def _planning(
 
 
 def _running(name: str, call: Call, inputs: tuple[Tensor, ...], options: RunOptions) -> _core._Running:
-    if unknown := options.keys() - RunOptions.__optional_keys__:
+    if unknown := [option for option in options if option not in _RUN_OPTIONS]:
         raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
     get = options.get
     targets = call.targets(get("out"), get("out_dtype"), bool(get("return_lse")))

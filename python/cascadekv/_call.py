@@ -1,13 +1,17 @@
 """One public call: the stream that it runs on, and the arrays that it returns."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from sys import modules
+from typing import Any, ParamSpec, TypeVar
 
 from . import _core
-from ._frameworks import framework_for, not_an_array
+from ._frameworks import Framework, framework_for, not_an_array
 from ._types import DeviceLike, DTypeLike, State, StreamLike, Tensor, dtype_name
 
 _Shape = tuple[int, ...]
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def stream_handle(call: str, stream: StreamLike) -> int:
@@ -25,7 +29,12 @@ def stream_handle(call: str, stream: StreamLike) -> int:
 class Call:
     """Results follow the `anchor` argument in framework, device and dtype."""
 
-    __slots__ = ("_anchor", "_anchor_name", "_chosen_stream", "_name", "context", "framework")
+    __slots__ = ("_anchor", "_anchor_name", "_chosen_stream", "_name", "context", "core", "framework")
+
+    framework: Framework
+    context: _core.Context
+    #: The extension, or while `torch.compile` traces the call, a stand-in that adds operators to the graph.
+    core: Any
 
     def __init__(
         self,
@@ -35,13 +44,21 @@ class Call:
         device: DeviceLike | None,
         stream: StreamLike | None,
     ) -> None:
+        self._name = name
+        self._anchor_name = anchor_name
+        self._anchor = anchor
+        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            from . import _tracing  # The tracer really imports it, so the order of imports does not matter.
+
+            if stream is None and _tracing.is_tensor(anchor):
+                self.framework, self.core, self.context = _tracing.stand_ins(name, device)
+                self._chosen_stream = None
+                return
         framework = framework_for(anchor.__class__)
         if framework is None:
             raise not_an_array(name, anchor_name, anchor)
         self.framework = framework
-        self._name = name
-        self._anchor_name = anchor_name
-        self._anchor = anchor
+        self.core = _core
         cuda_index = framework.cuda_index(anchor)
         if stream is None:
             handle = 0 if cuda_index < 0 else framework.current_stream(cuda_index)
@@ -94,3 +111,20 @@ class Call:
         empty = self.framework.empty
         values = empty(shape, dtype, device, self._chosen_stream)
         return values, empty(shape[:-1], "float32", device, self._chosen_stream) if has_lse else None
+
+
+def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Makes `torch.compile` break its graph at a function that works on host data, and not look inside."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        # After a break, the compiler may run this frame untraced and still take up the next one.
+        if "cascadekv._tracing" in modules or (
+            "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling()
+        ):
+            from ._tracing import outside_graph
+
+            return outside_graph(function, *arguments, **options)  # type: ignore[no-any-return]
+        return function(*arguments, **options)
+
+    return call

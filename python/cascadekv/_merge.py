@@ -2,7 +2,6 @@
 
 from typing import cast
 
-from . import _core
 from ._call import Call
 from ._types import DeviceLike, DTypeLike, LseBase, State, StreamLike, Tensor
 
@@ -27,7 +26,7 @@ def merge_state(
     """
     call = Call("merge_state", "v_a", v_a, device, stream)
     values, lse = call.targets(out, out_dtype, True)
-    _core.merge_state(call.context, v_a, s_a, v_b, s_b, values, lse, lse_base)
+    call.core.merge_state(call.context, v_a, s_a, v_b, s_b, values, lse, lse_base)
     return cast(State, call.result(out, values, lse))
 
 
@@ -44,7 +43,7 @@ def merge_state_in_place(
 ) -> None:
     """Merges `(v_other, s_other)` into `(v, s)`. A bool `mask` `[rows]` leaves its False rows as they are."""
     call = Call("merge_state_in_place", "v", v, device, stream)
-    _core.merge_state_in_place(call.context, v, s, v_other, s_other, mask, lse_base)
+    call.core.merge_state_in_place(call.context, v, s, v_other, s_other, mask, lse_base)
 
 
 def merge_states(
@@ -76,5 +75,5 @@ def merge_states(
         return (max(entries[0] - 1, 0) if entries else 0, *shape[1:])
 
     values, lse = call.targets(out, out_dtype, True, merged)
-    _core.merge_states(call.context, v, s, indptr, num_rows, values, lse, lse_base)
+    call.core.merge_states(call.context, v, s, indptr, num_rows, values, lse, lse_base)
     return cast(State, call.result(out, values, lse))

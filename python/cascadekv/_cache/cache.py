@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .. import _core
+from .._call import never_traced
 from .._tables import PageTable, _counts
 from .._types import DeviceLike, DTypeLike, Integers, dtype_name
 from .checks import INT32_MAX, integer
@@ -115,6 +116,7 @@ class KVCache:
         self._shorten(sequence, 0, "one of its sequences was freed")
         sequence._ledger = None
 
+    @never_traced
     def extend(self, sequences: Iterable[Sequence], counts: Integers) -> Step:
         """Reserves `counts[i]` new tokens in `sequences[i]`, and returns the step that stores them.
 

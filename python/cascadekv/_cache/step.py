@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import _core
 from .._array import Array
 from .._attention import Plan, plan
-from .._call import Call
+from .._call import Call, never_traced
 from .._frameworks import not_an_array
 from .._tables import PageTable
 from .._types import RunOptions, StreamLike, Tensor
@@ -47,6 +47,7 @@ class Step:
         self._unstored = set(range(len(pool.layers)))
         self._ended_by: str | None = None
 
+    @never_traced
     def attend(
         self,
         layer: int,
