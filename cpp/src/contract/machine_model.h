@@ -25,6 +25,7 @@ struct MachineModel {
   double bytes_per_ns = 1;          ///< Memory bandwidth, of all workers together.
   double partial_bytes_per_ns = 1;  ///< How fast they write partial states and merge them.
   double merge_start = 0;           ///< The fixed cost of having anything to merge.
+  double unevenness = 0;            ///< By what fraction one worker may be slower than the rest.
 
   [[nodiscard]] int32_t widest_tile() const { return tiles.back().rows; }
   [[nodiscard]] const TileClass& tile_for(int32_t rows) const {

@@ -14,6 +14,7 @@ constexpr double kStatesPerRow = 2;
 constexpr double kStatesPerRequest = 8;
 /// Splitting for balance makes up to about this many tasks for each worker.
 constexpr double kTasksPerWorker = 4;
+constexpr double kTasksPerUnevenWorker = 32;
 constexpr int64_t kMostForcedSplits = 64;
 
 int64_t entries_in(const PageTable& table) {
@@ -59,9 +60,12 @@ ScheduleSize room_for(const Capacity& capacity, const Batch& first, const Reques
   if (options.batch_invariant) {
     slots += std::min(kMostFixedPieces * rows, tokens / kFixedKeysPerQuery);
   } else {
-    slots += kTasksPerWorker * costs.machine().workers * std::min<double>(costs.queries_per_tile(), rows) /
-                 costs.slicing().count +
-             tokens / kKeysInOneSum;
+    const MachineModel& machine = costs.machine();
+    const double tasks =
+        (machine.unevenness == 0 ? kTasksPerWorker : kTasksPerUnevenWorker) * machine.workers;
+    const int32_t tasks_per_item = machine.tiles.front().spans_heads ? 1 : costs.slicing().count;
+    slots +=
+        tasks * std::min<double>(costs.queries_per_tile(), rows) / tasks_per_item + tokens / kKeysInOneSum;
   }
   const auto counted = [](double count) {
     if (count > kMaxCount)

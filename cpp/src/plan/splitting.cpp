@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <limits>
+#include <span>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
@@ -12,7 +13,9 @@ namespace cascadekv::planner {
 namespace {
 
 /// The piece sizes to try, as multiples of one worker's share of all the work.
-constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27};
+constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27, 0.13, 0.065};
+/// So many of the last are only for workers of uneven speed.
+constexpr size_t kFineShares = 2;
 /// A prediction this near to perfect balance ends the search.
 constexpr double kGoodEnough = 1.02;
 constexpr int64_t kShortestFixedPiece = 512;
@@ -141,7 +144,8 @@ class Search {
     for (const Load& load : loads_) longest = std::max(longest, load.cost(load.steps));
 
     std::pair<Policy, double> best{{}, predict({})};
-    for (const double multiple : kShares) {
+    const bool is_even = costs_.machine().unevenness == 0;
+    for (const double multiple : std::span(kShares).first(kShares.size() - (is_even ? kFineShares : 0))) {
       if (best.second <= kGoodEnough * perfect) break;
       if (multiple * share >= longest) continue;
       for (const bool equal : {true, false}) {
@@ -163,7 +167,11 @@ class Search {
       if (pieces.short_count > 0)
         tasks_.push_back({load.cost(pieces.short_steps), tasks * pieces.short_count});
     }
-    return predict_makespan(tasks_, costs_.machine().workers) + merge_time(policy);
+    // The others cannot help a slow worker with the task that it has begun.
+    double longest = 0;
+    for (const EqualTasks& tasks : tasks_) longest = std::max(longest, tasks.cost);
+    const MachineModel& machine = costs_.machine();
+    return predict_makespan(tasks_, machine.workers) + machine.unevenness * longest + merge_time(policy);
   }
 
   [[nodiscard]] double merge_time(const Policy& policy) const {
