@@ -39,6 +39,8 @@ EDITED = (
     {"window_left": 40, "logits_soft_cap": 3.0, "sm_scale": 0.07},
     {"window": 41, "softcap": 3.0, "scale": 0.07},
 )
+#: The same FlashInfer kernels, with a window that hides nothing.
+WIDE = {"window_left": 400, "logits_soft_cap": 3.0}
 each_scoring = pytest.mark.parametrize(("options", "meaning"), [PLAIN, EDITED], ids=["plain", "edited"])
 each_layout = pytest.mark.parametrize("layout", ["NHD", "HND"])
 
@@ -143,9 +145,10 @@ def test_a_custom_mask_replaces_causal(data, fi, columns):
     cache, batch = paged_cache(data), forked(data, [5, 1, 7, 3])
     parts, whole = custom_masks(data, batch, columns)
     flat = torch.cat([part.flatten() for part in parts])
-    wrapper.plan(batch.qo_indptr, *batch.tables, *HEADS, custom_mask=flat, causal=True)
-    batch.expect(cache, mask=whole).check(wrapper.run(batch.q, cache))
-    batch.expect(cache, mask=whole).check(wrapper.forward(batch.q, cache, causal=True))
+    wrapper.plan(batch.qo_indptr, *batch.tables, *HEADS, custom_mask=flat, causal=True, **WIDE)
+    expected = batch.expect(cache, mask=whole, softcap=3.0)
+    expected.check(wrapper.run(batch.q, cache))
+    expected.check(wrapper.forward(batch.q, cache, causal=True, **WIDE))
     if fi is ours:  # FlashInfer finds each request's bits only when it packs them itself.
         wrapper.plan(
             batch.qo_indptr, *batch.tables, *HEADS, packed_custom_mask=torch.cat([*map(packed, parts)])
@@ -225,11 +228,15 @@ def test_a_prefill_graph_follows_plan_and_its_mask(data, fi):
     for batch in (Batch(data, [[1], [2], [3], [4]], [16] * 4, [4] * 4), forked(data, [5, 1, 7, 3])):
         parts, whole = custom_masks(data, batch, 9)
         wrapper.plan(
-            batch.qo_indptr, *batch.tables, *HEADS, custom_mask=torch.cat([x.flatten() for x in parts])
+            batch.qo_indptr,
+            *batch.tables,
+            *HEADS,
+            custom_mask=torch.cat([x.flatten() for x in parts]),
+            **WIDE,
         )
         replay = replay or replayer(data, lambda: wrapper.run(q, cache))
         q.copy_(batch.q)
-        batch.expect(cache, mask=whole).check(replay())
+        batch.expect(cache, mask=whole, softcap=3.0).check(replay())
 
 
 @pytest.mark.only_on("cuda")
