@@ -14,6 +14,8 @@ from support.accuracy import expect_attention
 from support.data import DTYPES
 
 LAYERS, Q_HEADS, KV_HEADS, DIM = 2, 4, 2, 64
+#: Powers of two, so that dividing by them rounds nothing. The smallest saturates some keys.
+FLOAT8 = {"kv_dtype": "float8_e4m3fn", "k_scale": [[2.0, 2.0], [2.0**-7, 0.5]], "v_scale": 0.25}
 
 
 class Mirror:
@@ -22,11 +24,17 @@ class Mirror:
     The model names each page by an object. It knows nothing of ids, counts or free lists.
     """
 
-    def __init__(self, data, dtype="float32", page_size=4, max_pages=None):
+    def __init__(self, data, dtype="float32", page_size=4, max_pages=None, is_float8=False):
         self.data, self.dtype, self.page_size, self.max_pages = data, dtype, page_size, max_pages
         shape = {"layers": LAYERS, "kv_heads": KV_HEADS, "head_dim": DIM}
+        self.scales = data.tensor(FLOAT8["k_scale"]) if is_float8 else None
         self.cache = ck.KVCache(
-            **shape, dtype=dtype, device=data.device, page_size=page_size, max_pages=max_pages
+            **shape,
+            **(FLOAT8 if is_float8 else {}),
+            dtype=dtype,
+            device=data.device,
+            page_size=page_size,
+            max_pages=max_pages,
         )
         self.tokens, self.pages = {}, {}
 
@@ -82,14 +90,24 @@ class Mirror:
             out = step.attend(layer, q, new[:, layer, 0], new[:, layer, 1], window=window, **options)
             for sequence, rows, actual in zip(sequences, q.split(counts), out.split(counts), strict=True):
                 if len(rows):
-                    k, v = self.tokens[sequence][:, layer].unbind(1)
+                    k, v = self.stored(sequence, layer)
                     expect_attention(rows, k, v, causal=True, window=window, **options).check(actual)
         return True
+
+    def stored(self, sequence, layer):
+        k, v = self.tokens[sequence][:, layer].unbind(1)
+        if self.scales is None:
+            return k, v
+        return rounded(k, self.scales[layer, :, None]), rounded(v, FLOAT8["v_scale"])
 
     def check_counts(self):
         assert [self.cache.length(s) for s in self.tokens] == [len(t) for t in self.tokens.values()]
         assert self.cache.pages_used == len(set().union(*self.pages.values()))
         assert self.cache.pages_used + self.cache.pages_saved == sum(map(len, self.pages.values()))
+
+
+def rounded(values, scale):
+    return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
 def small_cache(device, **options):
@@ -102,10 +120,11 @@ def qkv(data, rows, dtype="float32"):
 
 
 @pytest.mark.default_kernels
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "float8"])
 @pytest.mark.parametrize(("page_size", "max_pages"), [(1, None), (3, 40), (16, None), (16, 12)])
 def test_state_machine(data, dtype, page_size, max_pages):
-    mirror, rng = Mirror(data, dtype, page_size, max_pages), data.rng
+    is_float8 = dtype == "float8"
+    mirror, rng = Mirror(data, "float16" if is_float8 else dtype, page_size, max_pages, is_float8), data.rng
     fitted = []
     for _ in range(200):
         live = list(mirror.tokens)
@@ -143,6 +162,25 @@ def test_forks_share_every_full_page(data):
     assert (mirror.cache.pages_used, mirror.cache.pages_saved) == (21 + 8, 8 * 20)
     mirror.extend([root], [1])
     assert mirror.cache.pages_used == 21 + 8
+
+
+@pytest.mark.default_kernels
+def test_a_float8_layer_keeps_its_first_scales(data):
+    cache, (q, k, v) = small_cache(data.device, kv_dtype=torch.float8_e4m3fn), qkv(data, 9)
+    sequence, each = cache.create(), data.tensor([2.0**-8, 4.0])
+    step = cache.extend([sequence], [4])
+    with pytest.raises(ValueError, match="softcap"):
+        step.attend(0, q[:4], k[:4], v[:4], k_scale=7, softcap=-1)
+    step.attend(0, q[:4], k[:4], v[:4], k_scale=each, v_scale=2.0**-9)
+    step.attend(1, q[:4], k[:4], v[:4])
+    step, new = cache.extend(cache.fork(sequence, 1), [5]), (q[4:], k[4:], v[4:])
+    for layer in range(2):
+        with pytest.raises(ValueError, match=f"Step.attend: v_scale is 3.0, but layer {layer} has"):
+            step.attend(layer, *new, v_scale=3)
+    expected = expect_attention(q[4:], rounded(k, each[:, None]), rounded(v, 2.0**-9), causal=True)
+    expected.check(step.attend(0, *new))
+    expected.check(step.attend(0, *new, k_scale=each.clone()))
+    expect_attention(q[4:], rounded(k, 1), rounded(v, 1), causal=True).check(step.attend(1, *new))
 
 
 @pytest.mark.default_kernels
@@ -262,6 +300,12 @@ def test_bad_sequences_and_counts_are_refused():
         (ValueError, "length is 6, expected 0 to 5", lambda: cache.truncate(sequence, 6)),
         (ValueError, "n is -1", lambda: cache.fork(sequence, -1)),
         (TypeError, "KVCache: dtype is int32", lambda: small_cache("cpu", dtype="int32")),
+        (TypeError, "give it as kv_dtype", lambda: small_cache("cpu", dtype="float8_e4m3fn")),
+        (TypeError, "KVCache: kv_dtype is float16", lambda: small_cache("cpu", kv_dtype="float16")),
+        (ValueError, "a scale is given for pages of float32", lambda: small_cache("cpu", v_scale=2)),
+        (ValueError, "KVCache: k_scale holds 0", lambda: small_cache("cpu", **FLOAT8 | {"k_scale": [1, 0]})),
+        (ValueError, r"v_scale has shape \[3\]", lambda: small_cache("cpu", **FLOAT8 | {"v_scale": [1] * 3})),
+        (TypeError, "v_scale is 'max'", lambda: small_cache("cpu", **FLOAT8 | {"v_scale": "max"})),
         (ValueError, "KVCache: head_dim is 513", lambda: small_cache("cpu", head_dim=513)),
         (ValueError, "KVCache: max_pages is 0", lambda: small_cache("cpu", max_pages=0)),
         (ValueError, "KVCache: .*tpu", lambda: small_cache("tpu")),

@@ -56,6 +56,33 @@ def test_verify_accepts(device, family):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_float8_matches_eager_attention_on_rounded_keys_and_values(device, family, monkeypatch):
+    model, inputs = models.shared(family, device), left_padded(forest(), device)
+    float8 = {"kv_dtype": torch.float8_e4m3fn, "k_scale": [0.03, 1.7], "v_scale": 0.011}
+    width = inputs["input_ids"].shape[1]
+    options = {"max_new_tokens": 20, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) - width + 1]}
+    exact = torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
+    ours = torch.stack(hf.generate(model, **inputs, **options, **LOGITS, **float8).logits)
+    answers = hf.prefill(model, tokens(37, 1), **float8).generate([tokens(5, 5)], max_new_tokens=20)
+
+    def rounding(cache, k, v, layer, *others, update=transformers.DynamicCache.update, **named):
+        k, v = (
+            (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+            for x, scale in ((k, float8["k_scale"][layer]), (v, float8["v_scale"]))
+        )
+        return update(cache, k, v, layer, *others, **named)
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", rounding)
+    right = torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
+    # An element that lies on the edge between two float8 values may round either way.
+    assert (ours - right).norm() < 0.05 * (exact - right).norm()
+    assert (
+        as_lists(answers)
+        == alone(model, torch.cat([tokens(37, 1), tokens(5, 5)]), max_new_tokens=20).tolist()
+    )
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2"])
 def test_bfloat16_is_about_as_accurate_as_sdpa(device, family):
     low = copy.deepcopy(models.shared(family, device)).bfloat16()

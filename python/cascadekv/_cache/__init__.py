@@ -1,4 +1,4 @@
-"""The forking KV cache: sequences (cache), page ids (ledger), memory (pool) and attention (step)."""
+"""The forking KV cache: sequences (cache), page ids (ledger), memory (pool, scales), attention (step)."""
 
 from .cache import KVCache
 

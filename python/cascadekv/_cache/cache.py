@@ -9,13 +9,15 @@ import numpy as np
 from .. import _core
 from .._call import never_traced
 from .._tables import PageTable, _counts
-from .._types import DeviceLike, DTypeLike, Integers, dtype_name
+from .._types import DeviceLike, DTypeLike, Integers, Scale, dtype_name
 from .checks import INT32_MAX, integer
 from .ledger import Ledger, Pages
 from .pool import Pool
-from .step import Batch, Plans, Step
+from .scales import Scales
+from .step import Batch, Format, Plans, Step
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_FLOAT8 = "float8_e4m3fn"
 _MAX_HEAD_DIM = 512
 _NO_PAGES: Pages = np.zeros(0, np.int32)
 
@@ -44,6 +46,12 @@ class KVCache:
     A fork copies nothing. A shared, partly filled last page is copied when a sequence extends into it. The
     pool grows on demand, up to `max_pages` pages of `page_size` tokens each. A call that raises leaves every
     sequence as it was. Use a cache from one thread at a time.
+
+    Args:
+        dtype: That of `q`, `k` and `v`.
+        kv_dtype: "float8_e4m3fn" stores `x / scale` in one byte, rounded to nearest and saturated at 448.
+        k_scale, v_scale: For float8: a number, `[layers]` or `[layers, kv_heads]`. Without one, a layer keeps
+            the scale that its first `attend` is given, or 1.
     """
 
     def __init__(
@@ -56,6 +64,9 @@ class KVCache:
         device: DeviceLike,
         page_size: int = 16,
         max_pages: int | None = None,
+        kv_dtype: DTypeLike | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
     ) -> None:
         call = "KVCache"
         layers = integer(call, "layers", layers, 1)
@@ -64,10 +75,20 @@ class KVCache:
         page_size = integer(call, "page_size", page_size, 1, INT32_MAX // kv_heads)
         self._max_pages = INT32_MAX if max_pages is None else integer(call, "max_pages", max_pages, 1)
         if (name := dtype_name(dtype)) not in _DTYPES:
-            raise TypeError(f"{call}: dtype is {name}, expected float16, bfloat16 or float32")
+            hint = "; give it as kv_dtype" if name == _FLOAT8 else ""
+            raise TypeError(f"{call}: dtype is {name}, expected float16, bfloat16 or float32{hint}")
+        if (stored := name if kv_dtype is None else dtype_name(kv_dtype)) not in (name, _FLOAT8):
+            raise TypeError(f"{call}: kv_dtype is {stored}, expected {_FLOAT8} or the dtype, {name}")
         # Settles "cuda" as the device that is current now.
         resolved = _core.empty(_core.Context(call, 0, True, device), (0,), name).summary()[2]
-        self._pool = Pool(layers, page_size, kv_heads, head_dim, name, resolved)
+        self._pool = Pool(layers, page_size, kv_heads, head_dim, stored, resolved)
+        scales = None
+        if stored == _FLOAT8:
+            sizes = layers, kv_heads, resolved
+            scales = Scales("k_scale", k_scale, *sizes), Scales("v_scale", v_scale, *sizes)
+        elif k_scale is not None or v_scale is not None:
+            raise ValueError(f"{call}: a scale is given for pages of {stored}, expected kv_dtype={_FLOAT8!r}")
+        self._format = Format(name, scales)
         self._ledger = Ledger()
         self._step: Step | None = None
         self._starts: dict[Sequence, int] = {}  # The lengths of the live step's sequences before it.
@@ -156,7 +177,7 @@ class KVCache:
             member._pages, member._length = table, member._length + size
         gaps = (gap for member, size in zip(members, sizes, strict=True) if size for gap in member._gaps)
         unreadable = frozenset(layer for _, layers in gaps for layer in layers)
-        self._step = Step(self._pool, batch._replace(unreadable=unreadable), self._spare_plans)
+        self._step = Step(self._pool, self._format, batch._replace(unreadable=unreadable), self._spare_plans)
         return self._step
 
     def _check(self, call: str, name: str, sequence: object) -> None:

@@ -13,6 +13,7 @@ from .._tables import PageTable
 from .._types import RunOptions, StreamLike, Tensor
 from .checks import integer
 from .pool import Pool
+from .scales import Scales
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,6 +23,13 @@ _OPTIONS = RunOptions.__optional_keys__ - {"layout"}
 
 #: By (q_heads, window).
 Plans = dict[tuple[int, int | None], Plan]
+
+
+class Format(NamedTuple):
+    dtype: str
+    """Of `q`, `k` and `v`. The pages have the pool's."""
+    scales: tuple[Scales, Scales] | None
+    """Of K and V, if the pages are float8."""
 
 
 class Batch(NamedTuple):
@@ -39,8 +47,9 @@ class Step:
     It lasts until the next `extend`, or until one of its sequences is forked, truncated or freed.
     """
 
-    def __init__(self, pool: Pool, batch: Batch, spare_plans: Plans) -> None:
+    def __init__(self, pool: Pool, form: Format, batch: Batch, spare_plans: Plans) -> None:
         self._pool = pool
+        self._format = form
         self._batch = batch
         self._spare_plans = spare_plans  # Of the step before; each is updated on its first use.
         self._plans: Plans = {}
@@ -62,7 +71,8 @@ class Step:
         """Stores `k` and `v` `[rows, kv_heads, dim]`, then attends causally with `q` `[rows, q_heads, dim]`.
 
         The rows are the new tokens of the step's sequences, back to back. `window` is that of `plan`. The
-        other options and the result are those of `Plan.run`, without `layout`.
+        other options and the result are those of `Plan.run`, without `layout`. A layer of a float8 cache
+        has one `k_scale` and `v_scale` for all steps, which need not be repeated.
         """
         if self._ended_by is not None:
             raise ValueError(f"{_CALL}: the step is stale after {self._ended_by}; use a new one from extend")
@@ -80,6 +90,10 @@ class Step:
         q_heads = self._heads(call, "q", q, None)
         self._heads(call, "k", k, self._pool.kv_heads)
         self._heads(call, "v", v, self._pool.kv_heads)
+        k_scale, v_scale = run_options.get("k_scale"), run_options.get("v_scale")
+        if scales := self._format.scales:
+            k_scale = run_options["k_scale"] = scales[0].for_layer(_CALL, layer, k_scale)
+            v_scale = run_options["v_scale"] = scales[1].for_layer(_CALL, layer, v_scale)
         planned = self._plans.get((q_heads, window))
         if planned is None:
             if stream is None and (index := call.framework.cuda_index(q)) >= 0:
@@ -89,10 +103,13 @@ class Step:
 
         # The call's context, unlike a plain append_kv, follows the stream of `q` and not that of the pages.
         pages = self._pool.layers[layer]
-        _core.append_kv(call.context, *pages, k, v, self._batch.slots, "NHD", None, None)
+        _core.append_kv(call.context, *pages, k, v, self._batch.slots, "NHD", k_scale, v_scale)
         self._unstored.add(layer)  # What a refused call stored is never read.
         result = planned.run(q, *pages, stream=stream, **run_options)
         self._unstored.remove(layer)
+        if scales:
+            scales[0].settle(layer, k_scale)
+            scales[1].settle(layer, v_scale)
         return result
 
     def _heads(self, call: Call, name: str, array: Tensor, heads: int | None) -> int:
@@ -101,8 +118,8 @@ class Step:
         if array is None:
             raise not_an_array(_CALL, name, array)
         shape, dtype, device = call.context.summary(name, array)
-        if dtype != pool.dtype:
-            raise TypeError(f"{_CALL}: {name} has dtype {dtype}, expected the cache's {pool.dtype}")
+        if dtype != self._format.dtype:
+            raise TypeError(f"{_CALL}: {name} has dtype {dtype}, expected the cache's {self._format.dtype}")
         if device != pool.device:
             raise ValueError(f"{_CALL}: {name} is on {device}, expected the cache's {pool.device}")
         if len(shape) != 3 or shape != (rows, heads or shape[1], pool.dim) or shape[1] % pool.kv_heads:
@@ -122,7 +139,8 @@ class Step:
                 q_heads=q_heads,
                 kv_heads=pool.kv_heads,
                 head_dim=pool.dim,
-                dtype=pool.dtype,
+                dtype=self._format.dtype,
+                kv_dtype=pool.dtype,
                 device=pool.device,
                 q_lens=batch.counts,
                 causal=True,

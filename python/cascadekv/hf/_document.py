@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from .._cache import KVCache
+from .._types import DTypeLike, Scale
 from ._bridge import Bridge
 from ._generate import decode, host_tokens
 from ._model import Model
@@ -16,15 +18,26 @@ from ._prefill import prefill_rows
 _CALL = "Document.generate"
 
 
-def prefill(model: Any, input_ids: torch.Tensor) -> "Document":
-    """Runs `model` on one unpadded prompt, `[tokens]` or `[1, tokens]`, and keeps its keys and values."""
-    return Document(Model("hf.prefill", model), input_ids)
+def prefill(
+    model: Any,
+    input_ids: torch.Tensor,
+    *,
+    kv_dtype: DTypeLike | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+) -> "Document":
+    """Runs `model` on one unpadded prompt, `[tokens]` or `[1, tokens]`, and keeps its keys and values.
+
+    `kv_dtype` and the scales are those of `KVCache`, and hold for the questions too.
+    """
+    checked = Model("hf.prefill", model)
+    return Document(checked, checked.new_cache(kv_dtype, k_scale, v_scale), input_ids)
 
 
 class Document:
     """Made by `prefill`, and never changed by `generate`. Its memory is freed with it."""
 
-    def __init__(self, model: Model, input_ids: torch.Tensor) -> None:
+    def __init__(self, model: Model, store: KVCache, input_ids: torch.Tensor) -> None:
         self._tokens = _one_row(model, "input_ids", input_ids)
         if len(self._tokens) == 0:
             raise ValueError(f"{model.call}: input_ids is empty, expected at least one token")
@@ -32,7 +45,7 @@ class Document:
         self._module = model.module
         self._weights = _weights_of(model.module)
         self._lock = threading.RLock()
-        self._store = model.new_cache()
+        self._store = store
         bridge = Bridge(model, self._store)
         with bridge.running():
             (whole,) = prefill_rows(bridge, self._store.create(), [self._tokens])

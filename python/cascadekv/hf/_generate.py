@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from .._cache import KVCache
 from .._cache.cache import Sequence
+from .._types import DTypeLike, Scale
 from ._bridge import Bridge
 from ._model import Model
 from ._options import Options
@@ -12,23 +14,38 @@ from ._prefill import prefill_rows
 
 
 def generate(
-    model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
+    model: Any,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    *,
+    kv_dtype: DTypeLike | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    **options: Any,
 ) -> Any:
     """`model.generate`, with rows that begin alike, their samples and their beams sharing one prefix.
 
     Args:
         input_ids: `[rows, tokens]`, padded on the left.
         attention_mask: 1 for a token and 0 for padding. By default it is inferred as `model.generate` does.
+        kv_dtype, k_scale, v_scale: Those of `KVCache`. "float8_e4m3fn" rounds keys and values to one byte.
         options: Those of `model.generate`.
 
     Returns:
         What `model.generate` returns. With `return_dict_in_generate`, the cache in it is None.
     """
-    return generate_with(Model("hf.generate", model), input_ids, attention_mask, options)
+    checked = Model("hf.generate", model)
+    return generate_with(
+        checked, checked.new_cache(kv_dtype, k_scale, v_scale), input_ids, attention_mask, options
+    )
 
 
 def generate_with(
-    model: Model, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, given: dict[str, Any]
+    model: Model,
+    store: KVCache,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    given: dict[str, Any],
 ) -> Any:
     options = Options(model, given)
     tokens = host_tokens(model, "input_ids", input_ids)
@@ -38,7 +55,7 @@ def generate_with(
         )
     is_real = _real_tokens(model.call, tokens, attention_mask, options)
     model.check_length(tokens.shape[1])
-    bridge = Bridge(model, model.new_cache())
+    bridge = Bridge(model, store)
     with bridge.running():
         rows = [row[keep][:-1] for row, keep in zip(tokens, is_real, strict=True)]
         sequences = prefill_rows(bridge, bridge.store.create(), rows, options.chunk_tokens)

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from .._cache import KVCache
+from .._types import DTypeLike, Scale
 
 PAGE_SIZE = 16
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -45,7 +46,9 @@ class Model:
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"{self.call}: {type(self.module).__name__} is not supported: {cause}")
 
-    def new_cache(self) -> KVCache:
+    def new_cache(
+        self, kv_dtype: DTypeLike | None = None, k_scale: Scale | None = None, v_scale: Scale | None = None
+    ) -> KVCache:
         return KVCache(
             layers=self.layers,
             kv_heads=self.kv_heads,
@@ -53,6 +56,9 @@ class Model:
             dtype=self.dtype,
             device=self.device,
             page_size=PAGE_SIZE,
+            kv_dtype=kv_dtype,
+            k_scale=k_scale,
+            v_scale=v_scale,
         )
 
     def check_length(self, tokens: int) -> None:

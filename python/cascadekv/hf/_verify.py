@@ -38,7 +38,7 @@ def verify(model: Any) -> None:
         "return_dict_in_generate": True,
         "output_logits": True,
     }
-    result = generate_with(checked, input_ids.to(checked.device), mask, options)
+    result = generate_with(checked, checked.new_cache(), input_ids.to(checked.device), mask, options)
     actual = torch.stack(result.logits, 1).double()
     steps = actual.shape[1]
 
