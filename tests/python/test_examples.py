@@ -1,6 +1,7 @@
-"""The SmolLM2 example, on arrays of the form that it saves."""
+"""The serving loop, and the SmolLM2 example on arrays of the form that it saves."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,8 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm.py"
 
 
-def run_example(*arguments):
-    return subprocess.run([sys.executable, EXAMPLE, *arguments], capture_output=True, text=True)
+def run_example(*arguments, program=EXAMPLE):
+    return subprocess.run([sys.executable, program, *arguments], capture_output=True, text=True)
 
 
 def random_layer(text_tokens):
@@ -47,6 +48,18 @@ def test_saved_arrays_are_reproduced(device, text_tokens, tmp_path):
     result = run_example("--load", tmp_path / "layer.npz", "--device", device)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(": ok.") == 4
+
+
+@pytest.mark.default_kernels
+@pytest.mark.only_on("cpu", "cuda")
+def test_the_serving_loop_matches_the_reference(device):
+    result = run_example("--device", device, program=EXAMPLE.with_name("serving_loop.py"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    events, traffic, verdict = result.stdout.splitlines()
+    assert all(int(count) >= 10 for count in re.findall(r"\d+", events)), events
+    read, unshared = map(float, re.findall(r"[\d.]+", traffic))
+    assert read <= unshared
+    assert verdict.endswith(": ok")
 
 
 def test_one_wrong_row_is_a_mismatch(tmp_path):
