@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <cmath>
 #include <stdexcept>
@@ -129,6 +130,30 @@ TEST_F(ThreadPool, OthersTakeTheTasksBehindALongOne) {
     finished_meanwhile = finished;
   });
   EXPECT_EQ(finished_meanwhile, kShortTasks);
+}
+
+TEST_F(ThreadPool, RunsEachTaskOnceWhetherHelpersSpinOrSleep) {
+  for (int call = 0; call < 300; ++call) {
+    std::vector<int> visits(2 + call % 9);
+    cpu::parallel_for(std::ssize(visits), [&](int64_t index) {
+      if (call % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(index));
+      ++visits[index];
+    });
+    ASSERT_EQ(visits, std::vector<int>(visits.size(), 1)) << call;
+    std::this_thread::sleep_for(std::chrono::microseconds(call % 3 == 0 ? call : 0));
+  }
+}
+
+TEST_F(ThreadPool, HelpersRoundAsTheCallerDoes) {
+  for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
+    std::fesetround(mode);
+    std::vector<int> modes(16);
+    cpu::parallel_for(std::ssize(modes), [&](int64_t index) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      modes[index] = std::fegetround();
+    });
+    EXPECT_EQ(modes, std::vector<int>(modes.size(), mode));
+  }
 }
 
 TEST_F(ThreadPool, ReportsAFailureAndKeepsWorking) {

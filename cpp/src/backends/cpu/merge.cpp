@@ -11,8 +11,9 @@
 namespace cascadekv::cpu {
 namespace {
 
-/// Less than this is not worth another thread.
-constexpr int64_t kElementsPerTask = 1 << 16;
+/// Fewer elements than this are not worth waking another thread.
+constexpr int64_t kWorthSharing = 1 << 16;
+constexpr int64_t kElementsPerTask = 1 << 14;
 
 struct StoredState {
   const void* out;
@@ -43,7 +44,9 @@ void merge_one(const Kernels& kernels, const Destination& result, int32_t row, i
 template <typename Body>
 void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body body) {
   const int64_t count = int64_t{rows} * heads;
-  const int64_t per_task = ceil_div(kElementsPerTask, std::max<int64_t>(1, elements_per_head));
+  const int64_t elements = std::max<int64_t>(1, elements_per_head);
+  const int64_t per_task =
+      ceil_div(count <= kWorthSharing / elements ? kWorthSharing : kElementsPerTask, elements);
   parallel_for(ceil_div(count, per_task), [&](int64_t task) {
     for (int64_t index = task * per_task; index < std::min(count, (task + 1) * per_task); ++index) {
       body(static_cast<int32_t>(index / heads), static_cast<int32_t>(index % heads));

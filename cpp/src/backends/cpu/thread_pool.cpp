@@ -2,11 +2,17 @@
 
 #include <pthread.h>
 #include <sched.h>
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
-#include <condition_variable>
+#include <climits>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -20,8 +26,10 @@ namespace {
 
 using Body = std::function<void(std::int64_t)>;
 
+/// How long a thread that has run out of tasks waits awake for the others, since more work often follows.
+constexpr std::chrono::microseconds kSpinWithinCall{500};
 /// Long enough to bridge the two phases of one call, short enough to leave the cores to others between calls.
-constexpr std::chrono::microseconds kSpinTime{50};
+constexpr std::chrono::microseconds kSpinAfterCall{50};
 
 int available_cores() {
 #ifdef __linux__
@@ -34,11 +42,43 @@ int available_cores() {
 /// It does not yield: a thread of another runtime that is also spinning would keep the core for a whole
 /// slice.
 template <typename Condition>
-void spin_briefly(Condition is_met) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+void spin_until(std::chrono::microseconds limit, Condition is_met) {
+  const auto deadline = std::chrono::steady_clock::now() + limit;
   while (!is_met() && std::chrono::steady_clock::now() < deadline) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
   }
 }
+
+/// A number that threads can sleep on. With a condition variable they would queue for its mutex as they wake,
+/// and std::atomic::wait yields before it sleeps.
+class alignas(64) Counter {
+ public:
+  std::atomic<std::uint32_t> value{0};
+
+  void sleep_while(std::uint32_t old) {
+    ++sleepers_;
+#ifdef __linux__
+    while (value == old) syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);
+#else
+    value.wait(old);
+#endif
+    --sleepers_;
+  }
+
+  void wake_all() {
+    if (sleepers_ == 0) return;
+#ifdef __linux__
+    syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX);
+#else
+    value.notify_all();
+#endif
+  }
+
+ private:
+  std::atomic<int> sleepers_{0};
+};
 
 /// One parallel_for. It lives on its caller's stack.
 struct Job {
@@ -47,6 +87,8 @@ struct Job {
   std::atomic<std::int64_t> next{0};
   std::atomic_flag has_failed{};
   std::exception_ptr failure{};
+  /// The caller's rounding and flushing of subnormals, so that bits do not depend on who takes a task.
+  std::fenv_t arithmetic{};
 
   void drain() {
     try {
@@ -65,7 +107,8 @@ class Helpers {
   Helpers& operator=(const Helpers&) = delete;
 
   ~Helpers() {
-    announce([&] { is_stopping_ = true; });
+    is_stopping_ = true;
+    announce();
     for (std::thread& thread : threads_) thread.join();
   }
 
@@ -78,15 +121,13 @@ class Helpers {
 
   void run(Job& job) {
     avoid_callers_core();
-    announce([&] { job_ = &job; });
+    std::fegetenv(&job.arithmetic);
+    job_ = &job;
+    announce();
     job.drain();
-    std::unique_lock lock(mutex_);
     job_ = nullptr;
-    lock.unlock();
-    const auto is_idle = [&] { return busy_ == 0; };
-    spin_briefly(is_idle);
-    lock.lock();
-    idle_.wait(lock, is_idle);
+    spin_until(kSpinWithinCall, [&] { return busy_.value == 0; });
+    while (const std::uint32_t busy = busy_.value) busy_.sleep_while(busy);
   }
 
  private:
@@ -104,42 +145,37 @@ class Helpers {
 #endif
   }
 
-  template <typename Change>
-  void announce(Change change) {
-    {
-      const std::scoped_lock lock(mutex_);
-      change();
-      ++announcements_;
-    }
-    announced_.notify_all();
+  void announce() {
+    ++announcements_.value;
+    announcements_.wake_all();
   }
 
   void serve() {
-    std::uint64_t seen = 0;
-    const auto has_news = [&] { return announcements_ != seen; };
     while (true) {
-      spin_briefly(has_news);
-      std::unique_lock lock(mutex_);
-      announced_.wait(lock, has_news);
-      seen = announcements_;
+      const std::uint32_t seen = announcements_.value;
       if (is_stopping_) return;
-      Job* job = job_;
-      if (job == nullptr) continue;
-      ++busy_;
-      lock.unlock();
-      job->drain();
-      lock.lock();
-      if (--busy_ == 0) idle_.notify_one();
+      if (job_ != nullptr) help();
+      const auto has_news = [&] { return announcements_.value != seen; };
+      spin_until(kSpinWithinCall, [&] { return has_news() || (job_ == nullptr && busy_.value == 0); });
+      spin_until(kSpinAfterCall, has_news);
+      if (!has_news()) announcements_.sleep_while(seen);
     }
   }
 
-  std::mutex mutex_;  // Guards every change below. The atomics may be polled without it.
-  std::condition_variable announced_;
-  std::condition_variable idle_;
-  std::atomic<std::uint64_t> announcements_{0};
-  std::atomic<int> busy_{0};
-  Job* job_ = nullptr;
-  bool is_stopping_ = false;
+  /// A helper is counted before it looks at the job, and the caller withdraws the job before it counts.
+  void help() {
+    ++busy_.value;
+    if (Job* job = job_) {
+      std::fesetenv(&job->arithmetic);
+      job->drain();
+    }
+    if (--busy_.value == 0) busy_.wake_all();
+  }
+
+  Counter announcements_;
+  Counter busy_;
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<bool> is_stopping_{false};
   std::vector<std::thread> threads_;
   int avoided_core_ = -1;
 };
