@@ -1,5 +1,7 @@
 #include "backends/cpu/executor.h"
 
+#include <cmath>
+
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/merge.h"
 #include "backends/cpu/thread_pool.h"
@@ -10,22 +12,26 @@ namespace {
 /// Nanoseconds of work that one thread finishes about as soon as several, which must first be woken.
 constexpr double kWorthSharing = 30'000;
 
-/// Fitted to one Zen 3 core with the keys in cache, for head sizes of 64 to 256.
+/// Streaming is fitted to one Zen 3 core with the keys in cache, for head sizes of 64 to 256.
 MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
   const double vectors = ceil_div(heads.dim, kernels.lanes);
   const double per_row = 0.355 * vectors + 0.4;  // Two multiply-adds for each vector, and the softmax.
   MachineModel model;
   for (int32_t rows = 1; rows <= kMaxStreamingRows; ++rows) {
-    model.tiles.push_back({rows, 1.3 * per_row * rows + 0.5 * vectors, (80 + 12 * vectors) * rows, true});
+    model.tiles.push_back({rows, 1.3 * per_row * rows + 0.5 * vectors, 300 + 2.0 * heads.dim * rows, true});
   }
-  const int32_t panel = 2 * kernels.lanes;
-  for (int32_t rows = round_up(kMaxStreamingRows + 1, panel); rows <= kMaxTileRows; rows += panel) {
-    model.tiles.push_back({rows, per_row * rows + 2 * vectors, 1500 + 1.35 * heads.dim * rows});
+  const WideCost wide = kernels.wide_cost(heads);
+  for (int32_t rows = round_up(kMaxStreamingRows + 1, wide.row_step); rows <= kMaxTileRows;
+       rows += wide.row_step) {
+    model.tiles.push_back({rows, wide.per_score * rows + wide.per_key, 1500 + wide.per_row * rows});
   }
   model.workers = thread_count();
   model.key_step = 32;
-  model.bytes_per_ns = 12.0 * model.workers;  // Two cores stream 16 each, but many share the same channels.
+  // Cores share the same channels: two of a Zen 3 stream 25 to 32, and sixteen of a Xeon 60 to 150.
+  model.bytes_per_ns = 22 * std::sqrt(model.workers);
   model.partial_bytes_per_ns = 6.0 * model.workers;
+  // Some cores are smaller than others, or shared with another thread or guest.
+  model.unevenness = model.workers > 1 ? 0.25 : 0;
   model.merge_start = kWorthSharing / 2;  // Splitting a lone item also means waking the other threads.
   return model;
 }

@@ -1,16 +1,46 @@
 #include "backends/cpu/kernels.h"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <cstdlib>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
 namespace cascadekv::cpu {
+namespace {
+
+#ifdef __x86_64__
+/// Linux saves the tile registers only for a process that has asked, and may refuse.
+bool acquire_amx() {
+#ifdef __linux__
+  constexpr unsigned kTilesOfBFloat16 = 1U << 22U | 1U << 24U;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesOfBFloat16) == kTilesOfBFloat16 && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bf16") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
+}  // namespace
 
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) usable.push_back(&avx512_kernels());
+  static const bool has_amx = acquire_amx();
+  if (has_amx) usable.push_back(&amx_kernels());
+  if (__builtin_cpu_supports("avx512bw")) usable.push_back(&avx512_kernels());
   // Every processor with AVX2 also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels());
 #endif

@@ -22,6 +22,14 @@ struct Run {
   Partials partials;
 };
 
+/// What attend_wide takes one core, in nanoseconds, with the keys in cache.
+struct WideCost {
+  int32_t row_step;  ///< Rows are computed this many at a time.
+  double per_score;
+  double per_key;
+  double per_row;
+};
+
 struct Kernels {
   std::string_view name;
   int32_t lanes;  ///< Floats in a vector.
@@ -29,6 +37,7 @@ struct Kernels {
   /// One item, for every head slice.
   void (*attend_streaming)(const Run& run, const WorkItem& item);
   void (*attend_wide)(const Run& run, const Task& task);
+  WideCost (*wide_cost)(const Heads& heads);
 
   /// target[i] += weight * source[i]
   void (*accumulate)(float* target, const void* source, DType dtype, float weight, int32_t count);
@@ -47,6 +56,7 @@ const Kernels& chosen_kernels();
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
+const Kernels& amx_kernels();
 const Kernels& neon_kernels();
 
 }  // namespace cascadekv::cpu

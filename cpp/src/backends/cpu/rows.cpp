@@ -43,10 +43,6 @@ void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock bloc
   for (int64_t key = 0; key < begin; ++key) scores[key * stride] = -kInfinity;
   for (int64_t key = end; key < block.count; ++key) scores[key * stride] = -kInfinity;
 
-  if (const float cap = arguments.softcap; cap != 0) {
-    for (int64_t key = begin; key < end; ++key)
-      scores[key * stride] = cap * std::tanh(scores[key * stride] / cap);
-  }
   const RowsView& mask = arguments.mask;
   if (mask.data == nullptr) return;
   const int64_t mask_begin = row.query.request_end - arguments.mask_columns;
@@ -69,6 +65,17 @@ void write_result(const Kernels& kernels, const Destination& result, int32_t row
   kernels.narrow(row_address(result.out, row, head), result.out.dtype, sum.values,
                  normalizer.factor * sum.scale, dim);
   if (result.lse.data != nullptr) lse_at(result.lse, row, head) = normalizer.lse * result.lse_from_log2;
+}
+
+std::span<const char> destination_of(const Run& run, const WorkItem& item, const Row& row) {
+  const size_t dim = run.partials.dim;
+  if (row.query.first_slot == TileQuery::kFinal) {
+    const RowsView& out = run.arguments.result.out;
+    return {row_address(out, row.query.row, row.head), dim * size_of(out.dtype)};
+  }
+  const float* state =
+      run.partials.out + run.partials.index(row.query.first_slot + item.split, row.head) * dim;
+  return {reinterpret_cast<const char*>(state), dim * sizeof(float)};
 }
 
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,

@@ -1,6 +1,9 @@
 // The scalar work around a task's arithmetic: who its rows are, what they see and where they go.
 #pragma once
 
+#include <algorithm>
+#include <limits>
+
 #include "backends/cpu/kernels.h"
 
 namespace cascadekv::cpu {
@@ -23,6 +26,29 @@ struct KeyBlock {
   int32_t count;
 };
 
+/// What a panel of rows sees.
+struct Sight {
+  static constexpr int32_t kLast = std::numeric_limits<int32_t>::max();
+
+  TileQuery common{0, 0, kLast, kLast, 0};  ///< The keys that every row sees, and the earliest request_end.
+  int32_t begin = kLast;                    ///< The keys that any row sees.
+  int32_t end = 0;
+
+  void include(const TileQuery& query) {
+    common.visible_begin = std::max(common.visible_begin, query.visible_begin);
+    common.visible_end = std::min(common.visible_end, query.visible_end);
+    common.request_end = std::min(common.request_end, query.request_end);
+    begin = std::min(begin, query.visible_begin);
+    end = std::max(end, query.visible_end);
+  }
+
+  /// Its count is not above 0 if no row sees the block.
+  [[nodiscard]] KeyBlock seen_in(KeyBlock block) const {
+    const int32_t first = std::max(block.first, begin);
+    return {first, std::min(block.first + block.count, end) - first};
+  }
+};
+
 /// Where each key of a block is in K and V, for KV head 0.
 void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* k_offsets,
                  int64_t* v_offsets);
@@ -30,11 +56,11 @@ void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* 
 /// Whether edit_scores would change anything.
 inline bool needs_edit(const AttendArguments& arguments, const TileQuery& query, KeyBlock block) {
   const int32_t end = block.first + block.count;
-  return arguments.softcap != 0 || query.visible_begin > block.first || query.visible_end < end ||
+  return query.visible_begin > block.first || query.visible_end < end ||
          query.request_end - arguments.mask_columns < end;
 }
 
-/// Applies the softcap, the mask and the visible interval to one row's scaled scores, `stride` apart.
+/// Applies the mask and the visible interval to one row's scaled and capped scores, `stride` apart.
 void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock block, float* scores,
                  int32_t stride);
 
@@ -45,6 +71,9 @@ struct WeightedSum {
   float total;
   float scale = 1;  ///< Of the values.
 };
+
+/// The bytes that finish_row will write, but for the LSE.
+std::span<const char> destination_of(const Run& run, const WorkItem& item, const Row& row);
 
 /// Normalizes a row into its partial state, or into the output if the item is its only one.
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,

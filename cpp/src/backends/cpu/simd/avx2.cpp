@@ -38,6 +38,14 @@ struct Avx2 {
     float8_to_float16(halves);
     return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves));
   }
+  static std::array<Floats, 2> load_pair(const Float8* source) {
+    using Halves = std::uint16_t __attribute__((vector_size(32)));
+    auto halves = reinterpret_cast<Halves>(_mm256_cvtepi8_epi16(load_halves(source)));
+    float8_to_float16(halves);
+    const auto both = reinterpret_cast<__m256i>(halves);
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(both)),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1))};
+  }
 
   static void store(float* target, Floats values) { _mm256_storeu_ps(target, values); }
   static void store(Float16* target, Floats values) {

@@ -17,19 +17,26 @@ class StreamingAttention : VectorMath<Isa> {
   using Math::broadcast, Math::kLanes, Math::load, Math::multiply_add, Math::store;
 
   static constexpr int32_t kRuns = 4;
+  static constexpr int32_t kGroup = 4;  // Rows that share each load.
   static constexpr int32_t kBlock = 64;
   static constexpr int32_t kPrefetchBytes = 2048;  // How far ahead in each run.
 
+  /// Channels are taken two vectors at a time, and then one if it is left over.
+  template <int kVectors>
+  using Width = std::integral_constant<int, kVectors>;
+
   /// The channels of one step and one head, and those to prefetch while they are used.
-  template <typename Stored>
   struct Step {
-    std::array<const Stored*, kRuns> now;
+    std::array<const Element*, kRuns> now;
     std::array<const Element*, kRuns> later;
 
-    [[nodiscard]] Floats read(int run, int64_t channel) const { return load(now[run] + channel); }
-    void prefetch(int first_run, int runs, int64_t channel) const {
-      if (channel * sizeof(Element) % kCacheLine != 0) return;
-      for (int run = first_run; run < first_run + runs; ++run) Math::prefetch(later[run] + channel, 1);
+    template <int kWidth>
+    [[nodiscard, gnu::always_inline]] std::array<Floats, kWidth> read(int run, int64_t channel) const {
+      constexpr size_t kBytes = sizeof(Element) * kLanes * kWidth;
+      if (kBytes >= kCacheLine || channel * sizeof(Element) % kCacheLine == 0) {
+        Math::prefetch(later[run] + channel, kBytes);
+      }
+      return Math::template load_some<kWidth>(now[run] + channel);
     }
   };
 
@@ -50,8 +57,8 @@ class StreamingAttention : VectorMath<Isa> {
     queries_ = thread_scratch(3 * tile + kRuns * padded_ + int64_t{states_} * (kBlock + 2));
     sums_ = queries_ + tile;
     block_sums_ = sums_ + tile;
-    widened_ = block_sums_ + tile;
-    weights_ = widened_ + kRuns * padded_;
+    spare_ = block_sums_ + tile;
+    weights_ = spare_ + kRuns * padded_;
     peaks_ = weights_ + int64_t{states_} * kBlock;
     totals_ = peaks_ + states_;
     std::fill_n(sums_, 2 * tile, 0.0F);
@@ -61,8 +68,10 @@ class StreamingAttention : VectorMath<Isa> {
 
   void attend(const Kernels& kernels) {
     for (int32_t state = 0; state < states_; ++state) {
-      Math::template load_query<Element>(queries_ + state * padded_, run_.arguments, row_at(state), padded_);
+      Math::template load_query<Element>(spare_, run_.arguments, row_at(state), padded_);
+      for_each_channel(state, [&](int64_t channel, int64_t index) { queries_[index] = spare_[channel]; });
     }
+    std::memset(spare_, 0, kRuns * padded_ * sizeof(float));
     queue_.fill(static_cast<const Element*>(cache_.k.data));
     locate(block_at(item_.key_begin), queue_.data());
     for (int32_t first = item_.key_begin; first < item_.key_end; first += kBlock) {
@@ -82,9 +91,9 @@ class StreamingAttention : VectorMath<Isa> {
     }
     for (int32_t state = 0; state < states_; ++state) {
       fold_sums(state, broadcast(1));
+      for_each_channel(state, [&](int64_t channel, int64_t index) { spare_[channel] = sums_[index]; });
       finish_row(kernels, run_, item_, row_at(state),
-                 {sums_ + state * padded_, shift_for(peaks_[state]) * kLog2E, totals_[state],
-                  kLoadDivisor<Element>});
+                 {spare_, shift_for(peaks_[state]) * kLog2E, totals_[state], kLoadDivisor<Element>});
     }
   }
 
@@ -92,6 +101,35 @@ class StreamingAttention : VectorMath<Isa> {
   [[nodiscard]] Row row_at(int32_t state) const {
     // So few rows are never cut, so a slice is a KV head.
     return row_of(run_, {item_, run_.schedule.slicing[first_head_ + state / rows_]}, state % rows_);
+  }
+
+  /// Where a state's vectors are in a tile. Those of a group of rows take turns, so one pointer serves them
+  /// all.
+  struct Strided {
+    int64_t first;
+    int64_t stride;
+  };
+
+  [[nodiscard]] Strided vectors_of(int32_t state) const {
+    const int32_t row = state % rows_;
+    const int32_t in_group = row % kGroup;
+    return {(state - in_group) * padded_ + in_group * kLanes,
+            std::min(kGroup, rows_ - row + in_group) * kLanes};
+  }
+
+  /// Calls visit(channel, index) with where each channel of a state is in a tile, in load_some's order.
+  template <typename Visit>
+  void for_each_channel(int32_t state, Visit visit) const {
+    const Strided vectors = vectors_of(state);
+    int64_t index = vectors.first;
+    across(padded_, [&]<int kWidth>(int64_t channel, Width<kWidth>) {
+      constexpr bool kAlternates = kWidth == 2 && std::is_same_v<Element, BFloat16>;
+      for (int half = 0; half < kWidth; ++half, index += vectors.stride) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          visit(channel + (kAlternates ? 2 * lane + half : half * kLanes + lane), index + lane);
+        }
+      }
+    });
   }
 
   [[nodiscard]] KeyBlock block_at(int32_t first) const {
@@ -124,64 +162,76 @@ class StreamingAttention : VectorMath<Isa> {
     const bool is_direct = pages.quad_stride == 4 && cache_.dim == padded_;
     for (int32_t place = 0; place < places; place += kRuns) {
       for (int32_t head = 0; head < heads_; ++head) {
-        const auto visit = [&](const auto& step) {
-          in_row_groups([&](int32_t row, auto rows) { action(rows, head * rows_ + row, place, step); });
-        };
-        Step<Element> step;
+        Step step;
         for (int run = 0; run < kRuns; ++run) {
           step.now[run] = queue[place + run] + head * pages.head_stride;
           step.later[run] = queue[place + run + lead_] + head * pages.head_stride;
         }
-        is_direct ? visit(step) : visit(widen(step, pages));
+        if (!is_direct) gather(step, pages);
+        in_row_groups([&](int32_t row, auto rows) { action(rows, head * rows_ + row, place, step); });
       }
     }
   }
 
-  Step<float> widen(const Step<Element>& step, const PagesView& pages) {
-    Step<float> widened{{}, step.later};
+  /// Points a step at copies of its keys, for channels that cannot be loaded where they are.
+  void gather(Step& step, const PagesView& pages) {
     for (int run = 0; run < kRuns; ++run) {
-      Math::widen(widened_ + run * padded_, step.now[run], pages, cache_.dim);
-      widened.now[run] = widened_ + run * padded_;
+      auto* copy = reinterpret_cast<Element*>(spare_ + run * padded_);
+      Math::gather(copy, step.now[run], pages, 0, cache_.dim);
+      step.now[run] = copy;
     }
-    return widened;
   }
 
-  /// Calls action(row, count) over the rows of a head, with `count` a constant of at most 4.
+  /// Calls action(row, count) over the rows of a head, with `count` a constant of at most kGroup.
   template <typename Action>
   void in_row_groups(Action action) const {
     int32_t row = 0;
-    for (; row + 4 <= rows_; row += 4) action(row, std::integral_constant<int, 4>{});
+    for (; row + kGroup <= rows_; row += kGroup) action(row, std::integral_constant<int, kGroup>{});
     if (rows_ - row == 3) action(row, std::integral_constant<int, 3>{});
     if (rows_ - row == 2) action(row, std::integral_constant<int, 2>{});
     if (rows_ - row == 1) action(row, std::integral_constant<int, 1>{});
   }
 
+  /// Calls action(channel, width) over a row.
+  template <typename Action>
+  [[gnu::always_inline]] static void across(int64_t padded, Action action) {
+    int64_t channel = 0;
+    for (; channel + 2 * kLanes <= padded; channel += 2 * kLanes) action(channel, Width<2>{});
+    if (channel < padded) action(channel, Width<1>{});
+  }
+
   // The two inner loops stay out of line, where their pointers get registers.
 
-  template <int kRows, typename Stored>
-  [[gnu::noinline]] void score(int32_t state, int32_t place, const Step<Stored>& keys) {
-    // A row needs a register for its query and one for each key's sum.
-    constexpr int kKeys = kRows * (kRuns + 1) < Isa::kRegisters ? kRuns : kRuns / 2;
+  template <int kRows>
+  [[gnu::noinline]] void score(int32_t state, int32_t place, const Step& step) {
+    // A key needs two registers for its channels and one for each row's sum.
+    constexpr int kKeys = kRuns * (kRows + 2) < Isa::kRegisters ? kRuns : kRuns / 2;
+    constexpr int kSums = round_up(kRows * kKeys, 4);
+    const Step keys = step;
     const int64_t padded = padded_;
     const float* queries = queries_ + state * padded;
     float* scores = weights_ + state * kBlock + place;
+#pragma GCC unroll 2
     for (int first = 0; first < kRuns; first += kKeys) {
-      Floats sums[kRows * kKeys]{};
-      for (int64_t channel = 0; channel < padded; channel += kLanes) {
-        keys.prefetch(first, kKeys, channel);
+      Floats sums[kSums]{};
+      across(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
+        std::array<Floats, kWidth> loaded[kKeys];
 #pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) {
-          const Floats query = load(queries + row * padded + channel);
+        for (int key = 0; key < kKeys; ++key) loaded[key] = keys.template read<kWidth>(first + key, channel);
+#pragma GCC unroll 8
+        for (int index = 0; index < kWidth * kRows; ++index) {
+          const int row = index % kRows;
+          const Floats query = Math::in_register(load(queries + channel * kRows + index * kLanes));
 #pragma GCC unroll 4
           for (int key = 0; key < kKeys; ++key) {
             Floats& sum = sums[row * kKeys + key];
-            sum = multiply_add(query, keys.read(first + key, channel), sum);
+            sum = multiply_add(query, loaded[key][index / kRows], sum);
           }
         }
-      }
-      float dots[kRows * kKeys];
+      });
+      float dots[kSums];
 #pragma GCC unroll 4
-      for (int index = 0; index < kRows * kKeys; index += 4) {
+      for (int index = 0; index < kSums; index += 4) {
         Math::store_sums(dots + index, sums[index], sums[index + 1], sums[index + 2], sums[index + 3]);
       }
       for (int row = 0; row < kRows; ++row) {
@@ -190,34 +240,37 @@ class StreamingAttention : VectorMath<Isa> {
     }
   }
 
-  template <int kRows, typename Stored>
-  [[gnu::noinline]] void add_values(int32_t state, int32_t place, const Step<Stored>& step) {
-    const Step<Stored> values = step;  // A copy, which the stores below cannot alias.
+  template <int kRows>
+  [[gnu::noinline]] void add_values(int32_t state, int32_t place, const Step& step) {
+    const Step values = step;  // A copy, which the stores below cannot alias.
     const int64_t padded = padded_;
     float* sums = block_sums_ + state * padded;
-    Floats weights[kRows][kRuns];
-    for (int row = 0; row < kRows; ++row) {
-      for (int run = 0; run < kRuns; ++run) {
-        weights[row][run] = broadcast(weights_[(state + row) * kBlock + place + run]);
-      }
-    }
-    for (int64_t channel = 0; channel < padded; channel += kLanes) {
-      values.prefetch(0, kRuns, channel);
-      Floats loaded[kRuns];
-      for (int run = 0; run < kRuns; ++run) loaded[run] = values.read(run, channel);
+    const float* weights = weights_ + state * kBlock + place;
+    across(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
+      std::array<Floats, kWidth> loaded[kRuns];
+#pragma GCC unroll 4
+      for (int run = 0; run < kRuns; ++run) loaded[run] = values.template read<kWidth>(run, channel);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
-        Floats sum = load(sums + row * padded + channel);
-        for (int run = 0; run < kRuns; ++run) sum = multiply_add(weights[row][run], loaded[run], sum);
-        store(sums + row * padded + channel, sum);
+        float* target = sums + channel * kRows + row * kLanes;
+        Floats sum[kWidth];
+        for (int half = 0; half < kWidth; ++half) sum[half] = load(target + half * kRows * kLanes);
+#pragma GCC unroll 4
+        for (int run = 0; run < kRuns; ++run) {
+          const Floats weight = broadcast(weights[row * kBlock + run]);
+          for (int half = 0; half < kWidth; ++half)
+            sum[half] = multiply_add(weight, loaded[run][half], sum[half]);
+        }
+        for (int half = 0; half < kWidth; ++half) store(target + half * kRows * kLanes, sum[half]);
       }
-    }
+    });
   }
 
   /// Turns one row's scores into weights, and moves its running state to the new peak.
   void weigh(int32_t state, KeyBlock block) {
     float* scores = weights_ + state * kBlock;
     const int32_t index = state % rows_ / run_.schedule.slicing.group;
+    Math::cap_scores(scores, round_up(block.count, kRuns), run_.arguments.softcap);
     if (block.count < kBlock ||
         needs_edit(run_.arguments, run_.schedule.queries[item_.first_query + index], block)) {
       edit(scores, row_at(state), block);
@@ -251,11 +304,12 @@ class StreamingAttention : VectorMath<Isa> {
 
   /// Each block is summed apart, so that a long row does not lose its small terms.
   void fold_sums(int32_t state, Floats decay) {
-    float* sums = sums_ + state * padded_;
-    float* recent = block_sums_ + state * padded_;
-    for (int64_t channel = 0, padded = padded_; channel < padded; channel += kLanes) {
-      store(sums + channel, (load(sums + channel) + load(recent + channel)) * decay);
-      store(recent + channel, Floats{});
+    const Strided vectors = vectors_of(state);
+    float* sums = sums_ + vectors.first;
+    float* recent = block_sums_ + vectors.first;
+    for (int64_t index = 0, end = padded_ / kLanes * vectors.stride; index < end; index += vectors.stride) {
+      store(sums + index, (load(sums + index) + load(recent + index)) * decay);
+      store(recent + index, Floats{});
     }
   }
 
@@ -267,11 +321,12 @@ class StreamingAttention : VectorMath<Isa> {
   int32_t rows_;    // For each head.
   int32_t states_;  // heads x rows
   int64_t padded_;
-  int32_t lead_;       // How many places the prefetch is ahead.
+  int32_t lead_;  // How many places the prefetch is ahead.
+  // Three tiles, laid out by vectors_of.
   float* queries_;     // [states, padded]
   float* sums_;        // [states, padded]
   float* block_sums_;  // [states, padded]
-  float* widened_;     // [kRuns, padded], for channels that cannot be loaded where they are.
+  float* spare_;       // [kRuns, padded]: gathered keys, and before and after the blocks one row in transit.
   float* weights_;     // [states, kBlock], by place.
   float* peaks_;       // [states]
   float* totals_;      // [states]

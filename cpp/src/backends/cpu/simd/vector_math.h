@@ -3,6 +3,7 @@
 //   kRegisters                how many of them the processor holds
 //   broadcast(float)          load(const T*) and store(T*, Floats), unaligned, for each element type
 //                             but for a store of Float8. A load gives the values over kLoadDivisor<T>.
+//   load_pair(const Float8*)  optional: two loads for less than twice the price
 //   multiply_add(a, b, c)     a * b + c
 //   store_sums(out, v[4])     the sum of each of four vectors
 #pragma once
@@ -15,7 +16,7 @@ inline constexpr size_t kCacheLine = 64;
 
 /// Rounds the bits of floats to bfloat16, in the low half of each lane, as the scalar store does.
 template <typename Ints>
-Ints round_to_bfloat16(Ints bits) {
+static Ints round_to_bfloat16(Ints bits) {
   const Ints rounded = (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
   return (bits & 0x7fffffffU) > 0x7f800000U ? Ints{} + 0x7fc0U : rounded;
 }
@@ -47,6 +48,14 @@ struct VectorMath : Isa {
   static float max_of(Floats values) { return reduce(values, max); }
   static float sum_of(Floats values) { return reduce(values, add); }
 
+  /// The highest term comes first.
+  template <size_t kTerms>
+  static Floats polynomial(const std::array<float, kTerms>& series, Floats x) {
+    Floats sum = broadcast(series[0]);
+    for (size_t term = 1; term < kTerms; ++term) sum = multiply_add(sum, x, broadcast(series[term]));
+    return sum;
+  }
+
   /// e^x for x <= 0, to 3e-7. NaN stays NaN. It is 0 well before subnormals, which are slow.
   static Floats exp(Floats x) {
     constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
@@ -54,11 +63,64 @@ struct VectorMath : Isa {
                                  2.4022242e-1F, 6.9314698e-1F, 1.0F};
     const Floats rounded = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
     const Floats fraction = multiply_add(x, broadcast(kLog2E), kRounder - rounded);
-    Floats power = broadcast(kSeries[0]);
-    for (size_t term = 1; term < kSeries.size(); ++term)
-      power = multiply_add(power, fraction, broadcast(kSeries[term]));
+    const Floats power = polynomial(kSeries, fraction);
     const auto two_to_whole = reinterpret_cast<Floats>((reinterpret_cast<Ints>(rounded) + 127U) << 23U);
     return x < -64.0F ? Floats{} : power * two_to_whole;
+  }
+
+  /// To a relative 5e-7.
+  static Floats tanh(Floats x) {
+    constexpr std::array kSeries{-1382.0F / 155925, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F};
+    const Floats square = x * x;
+    const Floats decay = exp(-2 * max(x, -x));
+    const Floats magnitude = (1 - decay) / (1 + decay);  // Near zero, the difference has too few digits.
+    const Floats far = x < 0 ? -magnitude : magnitude;
+    return square < 0.16F ? x * polynomial(kSeries, square) : far;
+  }
+
+  /// Applies the softcap, if there is one, to whole vectors of scores.
+  static void cap_scores(float* scores, int32_t count, float cap) {
+    if (cap == 0) return;
+    for (int32_t index = 0; index < count; index += kLanes)
+      store(scores + index, cap * tanh(load(scores + index) / cap));
+  }
+
+  /// kCount vectors of elements. Two of bfloat16 come as the even elements and then the odd, which is
+  /// cheaper.
+  template <int kCount, typename Element>
+  [[gnu::always_inline]] static std::array<Floats, kCount> load_some(const Element* source) {
+    if constexpr (kCount == 1) {
+      return {load(source)};
+    } else if constexpr (std::is_same_v<Element, BFloat16>) {
+      Floats loaded;
+      std::memcpy(&loaded, source, sizeof(loaded));
+      const auto pairs = reinterpret_cast<Ints>(in_register(loaded));
+      return {reinterpret_cast<Floats>(pairs << 16U), reinterpret_cast<Floats>(pairs & 0xffff0000U)};
+    } else if constexpr (requires { Isa::load_pair(source); }) {
+      return Isa::load_pair(source);
+    } else {
+      return {load(source), load(source + kLanes)};
+    }
+  }
+
+  /// Keeps the compiler from loading a vector again for each of its uses.
+  [[gnu::always_inline]] static Floats in_register(Floats values) {
+#ifdef __x86_64__
+    asm("" : "+v"(values));
+#endif
+    return values;
+  }
+
+  /// Copies channels [begin, end) of a key, in any layout. `begin` is a multiple of 4.
+  template <typename Element>
+  static void gather(Element* target, const Element* key, const PagesView& layout, int32_t begin,
+                     int32_t end) {
+    const Element* quad = key + layout.channel_offset(begin);
+    const int64_t stride = layout.quad_stride;
+    for (; begin + 4 <= end; begin += 4, target += 4, quad += stride)
+      std::memcpy(target, quad, 4 * sizeof(Element));
+    for (int32_t lane = 0; lane < end - begin; ++lane)
+      std::memcpy(target + lane, quad + lane, sizeof(Element));
   }
 
   /// Reads the `dim` channels of one key as floats, and zeroes the rest of the last vector.
@@ -70,14 +132,7 @@ struct VectorMath : Isa {
     }
     for (; channel < dim; channel += kLanes) {
       std::array<Element, kLanes> gathered{};
-      for (int32_t lane = 0; lane < kLanes && channel + lane < dim; lane += 4) {
-        const Element* quad = source + layout.channel_offset(channel + lane);
-        if (channel + lane + 4 <= dim) {
-          std::memcpy(&gathered[lane], quad, 4 * sizeof(Element));
-        } else {
-          std::copy_n(quad, dim - channel - lane, &gathered[lane]);
-        }
-      }
+      gather(gathered.data(), source, layout, channel, std::min(dim, channel + kLanes));
       store(target + channel, load(gathered.data()));
     }
   }

@@ -2,7 +2,7 @@
 // so the softmax needs no horizontal step, and both products take K and V as they are stored.
 #pragma once
 
-#include "backends/cpu/simd/vector_math.h"
+#include "backends/cpu/simd/lookahead.h"
 
 namespace cascadekv::cpu {
 
@@ -14,6 +14,7 @@ class WideAttention : VectorMath<Isa> {
 
   static constexpr int32_t kPanel = 2 * kLanes;
   static constexpr int32_t kBlock = 96;
+  static constexpr int32_t kKeysPerTick = 16;  // Widening them takes about as long as a strip.
   /// 6 x 2 sums and their operands fill sixteen registers. Past 8, the rows' addresses no longer fit in
   /// theirs.
   static constexpr int kStrip = Isa::kRegisters > 16 ? 8 : 6;
@@ -22,9 +23,7 @@ class WideAttention : VectorMath<Isa> {
   struct Panel {
     Floats peaks[2];
     Floats totals[2];
-    TileQuery common;    // The keys that every row sees, and the earliest request_end.
-    int32_t seen_begin;  // The keys that any row sees.
-    int32_t seen_end;
+    Sight sight;
   };
 
  public:
@@ -35,7 +34,8 @@ class WideAttention : VectorMath<Isa> {
         dim_(cache_.dim),
         // The extra vector keeps a column of the block from falling into a few cache sets.
         pitch_(round_up(dim_, kLanes) + kLanes),
-        panel_count_(ceil_div(task.rows(), kPanel)) {
+        panel_count_(ceil_div(task.rows(), kPanel)),
+        lookahead_(run, task, panel_count_ * ((kBlock + dim_) / kStrip) + kBlock / kKeysPerTick) {
     const size_t tile = static_cast<size_t>(panel_count_) * kPanel * dim_;
     queries_ = thread_scratch(2 * tile + size_t{2} * kBlock * pitch_);
     sums_ = queries_ + tile;
@@ -47,14 +47,14 @@ class WideAttention : VectorMath<Isa> {
   void attend(const Kernels& kernels) {
     const WorkItem& item = task_.item;
     load_queries();
-    locate(item.key_begin);
-    for (int32_t first = item.key_begin; first < item.key_end; first += kBlock) {
-      const KeyBlock block = located_;
+    while (true) {
+      const auto& block = lookahead_.advance();
+      if (block.count == 0) break;
       for (int32_t key = 0; key < block.count; ++key) {
-        Math::widen(keys_ + key * pitch_, stored(cache_.k, k_offsets_[key]), cache_.k, dim_);
-        Math::widen(values_ + key * pitch_, stored(cache_.v, v_offsets_[key]), cache_.v, dim_);
+        Math::widen(keys_ + key * pitch_, block.keys[key], cache_.k, dim_);
+        Math::widen(values_ + key * pitch_, block.values[key], cache_.v, dim_);
+        if (key % kKeysPerTick == 0) lookahead_.tick();
       }
-      locate(first + kBlock);
       for (int32_t panel = 0; panel < panel_count_; ++panel) attend_block(panel, block);
     }
     for (int32_t index = 0; index < task_.rows(); ++index) {
@@ -73,25 +73,6 @@ class WideAttention : VectorMath<Isa> {
     return tile + row / kPanel * kPanel * dim_ + row % kPanel;
   }
 
-  [[nodiscard]] const Element* stored(const PagesView& pages, int64_t offset) const {
-    return static_cast<const Element*>(pages.data) + offset + task_.slice.kv_head * pages.head_stride;
-  }
-
-  void locate(int32_t first) {
-    located_ = {first, std::clamp(task_.item.key_end - first, 0, kBlock)};
-    prefetched_ = 0;
-    if (located_.count > 0) locate_keys(run_, task_.item, located_, k_offsets_.data(), v_offsets_.data());
-  }
-
-  /// Called between strips of arithmetic, so that the next block arrives a little at a time.
-  void prefetch_some() {
-    const int32_t end = std::min(located_.count, prefetched_ + (panel_count_ > 2 ? 1 : 3));
-    for (; prefetched_ < end; ++prefetched_) {
-      Math::prefetch(stored(cache_.k, k_offsets_[prefetched_]), dim_ * sizeof(Element));
-      Math::prefetch(stored(cache_.v, v_offsets_[prefetched_]), dim_ * sizeof(Element));
-    }
-  }
-
   void load_queries() {
     for (int32_t index = 0; index < task_.rows(); ++index) {
       const Row row = row_of(run_, task_, index);
@@ -99,34 +80,23 @@ class WideAttention : VectorMath<Isa> {
       float* column = column_of(queries_, index);
       for (int32_t channel = 0; channel < dim_; ++channel) column[channel * kPanel] = keys_[channel];
 
-      const TileQuery& query = row.query;
       Panel& panel = panels_[index / kPanel];
-      if (index % kPanel == 0) {
-        panel = {{broadcast(-kInfinity), broadcast(-kInfinity)},
-                 {},
-                 query,
-                 query.visible_begin,
-                 query.visible_end};
-      }
-      panel.common.visible_begin = std::max(panel.common.visible_begin, query.visible_begin);
-      panel.common.visible_end = std::min(panel.common.visible_end, query.visible_end);
-      panel.common.request_end = std::min(panel.common.request_end, query.request_end);
-      panel.seen_begin = std::min(panel.seen_begin, query.visible_begin);
-      panel.seen_end = std::max(panel.seen_end, query.visible_end);
+      if (index % kPanel == 0) panel = {{broadcast(-kInfinity), broadcast(-kInfinity)}, {}, {}};
+      panel.sight.include(row.query);
     }
   }
 
   void attend_block(int32_t index, KeyBlock loaded) {
     Panel& panel = panels_[index];
-    const int32_t first = std::max(loaded.first, panel.seen_begin);
-    const KeyBlock block{first, std::min(loaded.first + loaded.count, panel.seen_end) - first};
+    const KeyBlock block = panel.sight.seen_in(loaded);
     if (block.count <= 0) return;
-    const int32_t skipped = (first - loaded.first) * pitch_;
+    const int32_t skipped = (block.first - loaded.first) * pitch_;
     const int32_t first_row = index * kPanel;
 
     multiply<false>(weights_, block.count, {keys_ + skipped, pitch_, 1}, column_of(queries_, first_row),
                     dim_);
-    if (needs_edit(run_.arguments, panel.common, block)) {
+    Math::cap_scores(weights_, block.count * kPanel, run_.arguments.softcap);
+    if (needs_edit(run_.arguments, panel.sight.common, block)) {
       for (int32_t lane = 0; lane < std::min(kPanel, task_.rows() - first_row); ++lane) {
         edit_scores(run_.arguments, row_of(run_, task_, first_row + lane), block, weights_ + lane, kPanel);
       }
@@ -165,7 +135,7 @@ class WideAttention : VectorMath<Isa> {
     int32_t row = 0;
     const auto strips = [&]<int kRows>(std::integral_constant<int, kRows>) {
       for (; row + kRows <= rows; row += kRows) {
-        prefetch_some();
+        lookahead_.tick();
         const Scalars strip{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
         multiply_strip<kRows, kAdds>(result + row * kPanel, strip, right, depth);
       }
@@ -204,14 +174,11 @@ class WideAttention : VectorMath<Isa> {
   int32_t dim_;
   int32_t pitch_;
   int32_t panel_count_;
+  Lookahead<Isa, Element, kBlock> lookahead_;
   float* queries_;  // [panels, dim, kPanel]
   float* sums_;     // [panels, dim, kPanel]
   float* keys_;     // [kBlock, pitch]; before and after the blocks, one row in transit.
   float* values_;   // [kBlock, pitch]
-  KeyBlock located_{};
-  int32_t prefetched_ = 0;
-  std::array<int64_t, kBlock> k_offsets_;
-  std::array<int64_t, kBlock> v_offsets_;
   Panel panels_[kMaxTileRows / kPanel];
   Floats decays_[2];
   alignas(64) float weights_[kBlock * kPanel];  // [keys, kPanel]
