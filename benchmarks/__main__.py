@@ -118,7 +118,8 @@ def _choose(
 def _variants(part: str, settings: Settings) -> Iterator[Settings]:
     """The settings of each row for one workload. On the CPU every dtype has its own floor and peer."""
     if part == "cells" and settings.device == "cpu":
-        yield from (dataclasses.replace(settings, dtypes=(dtype,)) for dtype in settings.dtypes)
+        for dtype in settings.dtypes:
+            yield dataclasses.replace(settings, dtypes=(dtype,), ceilings=settings.ceilings.for_dtype(dtype))
     elif part == "cells":
         yield settings
     else:

@@ -1,7 +1,9 @@
 """The device's read bandwidth and matrix throughput, measured in the same run as the cells."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import cascadekv
 import numpy as np
 import torch
 
@@ -22,14 +24,20 @@ extern "C" __global__ void read_all(const uint4* words, long long count, unsigne
 }
 """
 _BLOCKS_PER_SM, _BLOCK_THREADS = 4, 512
+_CHUNKS_PER_THREAD = 8
 _ROUNDS = 5
 
 
 def measure_ceilings(device: str, dtype: str) -> Ceilings:
-    """The matrix rate is for `dtype` on a GPU. On the CPU it is for float32, in which all dtypes compute."""
-    if device == "cpu":
-        return Ceilings(_read_rate(device, 256 << 20), _matrix_rate(device, torch.float32, 2048))
-    return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
+    """The matrix rate is for `dtype` on a GPU. A CPU computes in float32, but for 16-bit dtypes on AMX."""
+    if device != "cpu":
+        return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
+    has_amx = any("amx" in found.capabilities for found in cascadekv.devices())
+    return Ceilings(
+        _read_rate(device, 512 << 20),
+        _matrix_rate(device, torch.float32, 2048),
+        _matrix_rate(device, torch.bfloat16, 4096) if has_amx else None,
+    )
 
 
 def _read_rate(device: str, size: int) -> float:
@@ -40,6 +48,7 @@ def _read_rate(device: str, size: int) -> float:
         array = matrix.numpy()
         readers["matrix-vector"] = lambda _: matrix @ matrix[0]
         readers["NumPy matrix-vector"] = lambda _: array @ array[0]
+        readers["NumPy in chunks"] = _balanced_reader(data)
     else:
         try:
             readers["kernel"] = _bare_reader(data)
@@ -48,6 +57,14 @@ def _read_rate(device: str, size: int) -> float:
                 f"No CuPy read kernel, so torch sets the ceiling: {describe_failure(error)}", file=sys.stderr
             )
     return size / min(medians(readers, 2, device, _ROUNDS).values()) * 1e6
+
+
+def _balanced_reader(data: torch.Tensor) -> Step:
+    """The other readers give each thread an equal part, and so wait for the slowest core."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads)
+    chunks = np.array_split(data.numpy().view(np.uint32), _CHUNKS_PER_THREAD * threads)
+    return lambda _: list(pool.map(np.maximum.reduce, chunks))
 
 
 def _bare_reader(data: torch.Tensor) -> Step:
@@ -69,6 +86,8 @@ def _bare_reader(data: torch.Tensor) -> Step:
 def _matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
     left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
     products: dict[str, Step] = {"torch": lambda _: torch.mm(left, right, out=out)}
-    if device == "cpu":  # The two bring different BLAS libraries, and either may suit the processor.
+    if (
+        device == "cpu" and dtype == torch.float32
+    ):  # The two bring different BLAS libraries, and either may suit the processor.
         products["NumPy"] = lambda _: np.matmul(left.numpy(), right.numpy(), out=out.numpy())
     return 2 * size**3 / min(medians(products, 2, device, _ROUNDS).values()) * 1e6

@@ -59,6 +59,14 @@ def small_run(tmp_path, monkeypatch):
     return run
 
 
+def test_sixteen_bit_cells_are_held_to_the_amx_rate(small_run, monkeypatch):
+    monkeypatch.setattr("benchmarks.__main__.measure_ceilings", lambda *_: Ceilings(1e20, 1e9, 4e9))
+    _, results = small_run("--no-peers", "--dtypes", "float32", "float16")
+    wide, narrow = results.parts["cells"][:2]
+    assert wide.floor_us == pytest.approx(4 * narrow.floor_us)
+    assert "1 GFLOP/s (4 in 16 bits)" in markdown(results)
+
+
 def test_listed_cells():
     kinds = [workload.kind for workload in load_workloads("cuda").values()]
     assert [kinds.count(kind) for kind in ("shared", "unshared decode", "prefill")] == [12, 4, 1]
