@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25.2)
 project(cascadekv VERSION 0.1.0 LANGUAGES CXX)
 
 set(CASCADEKV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when nvcc is found")
+set(CASCADEKV_VULKAN AUTO CACHE STRING "Build the Vulkan back end: ON, OFF, or AUTO for when its tools are found")
 option(CASCADEKV_PYTHON "Build the Python extension" OFF)
 option(CASCADEKV_TESTS "Build the C++ tests" OFF)
 option(CASCADEKV_WERROR "Treat compiler warnings as errors" OFF)
@@ -22,10 +23,12 @@ function(cascadekv_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${CASCADEKV_WERROR})
 endfunction()
 
+include(third_party/packages.cmake)
 if(CASCADEKV_PYTHON)
   include(third_party/python.cmake)
 endif()
 include(third_party/cuda.cmake)
+include(third_party/vulkan.cmake)
 
 add_subdirectory(cpp)
 

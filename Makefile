@@ -1,21 +1,23 @@
 # Every target sets up what it needs: a virtual environment, and on Debian any missing system package.
 #
-#   make demo      a shared-prefix decode on the best device
-#   make example   one attention layer of SmolLM2, reproduced (downloads the model)
-#   make test      ctest and pytest, from one build
-#   make test-neon the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
-#   make lint      ruff, clang-format, mypy and clang-tidy
-#   make format    rewrites the sources in the project's style
-#   make bench     the benchmarks, into build/benchmarks
-#   make clean     removes the builds and the virtual environment
+#   make demo          a shared-prefix decode on the best device
+#   make example       one attention layer of SmolLM2, reproduced (downloads the model)
+#   make test          ctest and pytest, from one build
+#   make test-matrices the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
+#   make test-neon     the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
+#   make lint          ruff, clang-format, mypy and clang-tidy
+#   make format        rewrites the sources in the project's style
+#   make bench         the benchmarks, into build/benchmarks
+#   make clean         removes the builds and the virtual environment
 #
-# CASCADEKV_CUDA is AUTO, ON or OFF. CASCADEKV_FETCH_CUDA=1 takes nvcc from PyPI.
+# CASCADEKV_CUDA and CASCADEKV_VULKAN are AUTO, ON or OFF. CASCADEKV_FETCH_CUDA=1 takes nvcc from PyPI.
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CASCADEKV_CUDA ?= AUTO
+export CASCADEKV_VULKAN ?= AUTO
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
 BENCH_ARGS ?=
 
@@ -25,8 +27,8 @@ NATIVE_SOURCES = $(shell find cpp tests -name '*.cpp' -o -name '*.h' -o -name '*
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo example test test-neon lint format bench clean install install-dev build-tools test-tools neon-tools \
-	lint-tools
+.PHONY: demo example test test-matrices test-neon lint format bench clean install install-dev build-tools test-tools \
+	neon-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -39,14 +41,23 @@ test: install-dev
 	ctest --test-dir $(BUILD)/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
+# Debian's lavapipe has no cooperative matrices. This one takes seconds for each pipeline, so the tests are few.
+LAVAPIPE = $(abspath $(BUILD))/lavapipe
+
+test-matrices: install-dev
+	test -d $(LAVAPIPE) || micromamba create --yes --quiet --prefix $(LAVAPIPE) --channel conda-forge mesa-lavapipe
+	VK_ICD_FILENAMES=$$(echo $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json) CASCADEKV_TEST_REQUIRE=vulkan \
+		$(BUILD)/dev/tests/cpp/cascadekv_tests --gtest_brief=1 \
+		--gtest_filter='*vulkan_cooperative*-*Random*:*Mobile*:*Shapes*:*SplitKv*:*States*:*Append*:*Widest*:*Arguments*'
+
 NEON_CMAKE = cmake --toolchain $(abspath tests/cpp/aarch64.cmake)
 
 test-neon: build-tools neon-tools
 	$(NEON_CMAKE) -S /usr/src/googletest -B $(BUILD)/neon-gtest -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_MESSAGE=NEVER \
 		--install-prefix $(abspath $(BUILD))/neon-gtest/prefix
 	cmake --build $(BUILD)/neon-gtest --target install
-	$(NEON_CMAKE) -S . -B $(BUILD)/neon -DCASCADEKV_CUDA=OFF -DCASCADEKV_TESTS=ON -DCASCADEKV_WERROR=ON \
-		-DGTest_ROOT=$(abspath $(BUILD))/neon-gtest/prefix
+	$(NEON_CMAKE) -S . -B $(BUILD)/neon -DCASCADEKV_CUDA=OFF -DCASCADEKV_VULKAN=OFF -DCASCADEKV_TESTS=ON \
+		-DCASCADEKV_WERROR=ON -DGTest_ROOT=$(abspath $(BUILD))/neon-gtest/prefix
 	cmake --build $(BUILD)/neon
 	ctest --test-dir $(BUILD)/neon --output-on-failure --no-tests=error --tests-regex small_cases
 
@@ -91,6 +102,7 @@ apt_install = @packages=$$(echo $(1)); [ -z "$$packages" ] || { \
 	$$apt update && $$apt install --yes --no-install-recommends $$packages; }
 
 HAS_PYTHON_HEADERS = $(PYTHON) -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+HAS_VULKAN_LOADER = $(PYTHON) -c 'import ctypes; ctypes.CDLL("libvulkan.so.1")'
 HAS_GTEST = echo | $(CXX) -E -x c++ -include gtest/gtest.h -
 
 $(VENV)/.created:
@@ -111,7 +123,10 @@ build-tools: $(VENV)/.created
 		| $(PIP) install --quiet --requirement /dev/stdin
 
 test-tools:
-	$(call apt_install,$(call missing,$(HAS_GTEST),libgtest-dev) $(call missing,command -v ccache,ccache))
+	$(call apt_install,$(call missing,$(HAS_GTEST),libgtest-dev) $(call missing,command -v ccache,ccache) \
+		$(call missing,$(HAS_VULKAN_LOADER),libvulkan1) \
+		$(call missing,ls /usr/share/vulkan/icd.d/lvp_icd*,mesa-vulkan-drivers) \
+		$(call missing,ls /usr/share/vulkan/explicit_layer.d/*khronos_validation*,vulkan-validationlayers))
 
 neon-tools:
 	$(call apt_install,$(call missing,command -v aarch64-linux-gnu-g++,g++-aarch64-linux-gnu) \

@@ -30,6 +30,25 @@ if(CASCADEKV_WITH_CUDA)
   target_compile_definitions(cascadekv PRIVATE CASCADEKV_WITH_CUDA)
 endif()
 
+if(CASCADEKV_WITH_VULKAN)
+  set(shader_folder ${CMAKE_CURRENT_SOURCE_DIR}/src/backends/vulkan/shaders)
+  file(GLOB vulkan_sources CONFIGURE_DEPENDS src/backends/vulkan/*.cpp)
+  file(GLOB shaders CONFIGURE_DEPENDS ${shader_folder}/*.comp)
+  file(GLOB shader_parts CONFIGURE_DEPENDS ${shader_folder}/*.glsl)
+  foreach(shader IN LISTS shaders)
+    cmake_path(GET shader STEM name)
+    add_custom_command(OUTPUT ${name}_spirv.cpp
+      COMMAND ${Python_EXECUTABLE} ${shader_folder}/embed.py ${vulkan_compiler} ${shader} ${name}_spirv.cpp
+      DEPENDS ${shader} ${shader_parts} ${shader_folder}/embed.py VERBATIM)
+    list(APPEND vulkan_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}_spirv.cpp)
+  endforeach()
+  # Vulkan's structures are filled by naming the few members that are not zero.
+  set_source_files_properties(${vulkan_sources} PROPERTIES COMPILE_OPTIONS "-Wno-missing-field-initializers;-isystem${vulkan_include}")
+  target_sources(cascadekv PRIVATE ${vulkan_sources})
+  target_link_libraries(cascadekv PRIVATE ${CMAKE_DL_LIBS})
+  set_source_files_properties(src/api/registry.cpp PROPERTIES COMPILE_DEFINITIONS CASCADEKV_WITH_VULKAN)
+endif()
+
 if(CASCADEKV_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
   nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})

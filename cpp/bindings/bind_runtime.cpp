@@ -21,11 +21,11 @@ nb::tuple summary_of(const Tensor& tensor) {
   return nb::make_tuple(nb::tuple(shape), name_of(tensor.dtype), tensor.device.name());
 }
 
-/// An Array's own errors cannot know which call is making it.
-template <typename Make>
-Array make_array(const std::string& call, Make make) {
+/// The errors of a device or an Array cannot know which call they come from.
+template <typename Work>
+auto naming_errors(const std::string& call, Work work) {
   try {
-    return make();
+    return work();
   } catch (const ValueError& error) {
     throw ValueError(call + ": " + error.what());
   } catch (const DeviceError& error) {
@@ -42,22 +42,38 @@ Array call_empty(const Context& context, const nb::tuple& sizes, Any dtype) {
   for (const nb::handle size : sizes) shape.push_back(context.integer("a size in shape", size));
   const DType element = context.dtype("dtype", dtype);
   const Device device = context.required_device();
-  return make_array("empty", [&] { return Array(shape, element, device); });
+  return naming_errors("empty", [&] { return Array(shape, element, device); });
 }
 
 Array call_to_device(Context& context, Any array) {
   const Tensor source = context.tensor("array", array);
   const Device device = context.required_device();
   const nb::gil_scoped_release released;
-  return make_array("to_device", [&] { return to_device(source, device); });
+  return naming_errors("to_device", [&] { return to_device(source, device); });
+}
+
+/// `strides` and `offset` count elements.
+Array view_of(const Array& array, const std::vector<std::int64_t>& shape,
+              const std::vector<std::int64_t>& strides, std::int64_t offset) {
+  const Tensor& whole = array.tensor();
+  Tensor part = Tensor::contiguous(static_cast<char*>(whole.data) + offset * size_of(whole.dtype),
+                                   whole.dtype, shape, whole.device);
+  for (int axis = 0; axis < part.rank; ++axis) part.strides[axis] = strides.at(axis);
+  return array.view(part);
 }
 
 void bind_memory(nb::module_& module) {
   nb::class_<Array>(module, "Memory")
       .def("summary", [](const Array& array) { return summary_of(array.tensor()); })
+      .def("strides",
+           [](const Array& array) {
+             const Tensor& tensor = array.tensor();
+             return std::vector(tensor.strides.begin(), tensor.strides.begin() + tensor.rank);
+           })
+      .def("view", view_of)
       .def("dlpack_device",
            [](const Array& array) {
-             const DLDevice device = to_dlpack(array.tensor().device);
+             const DLDevice device = to_dlpack(exported_tensor(array).device);
              return std::pair<int, int>(device.device_type, device.device_id);
            })
       .def("export", export_array)
@@ -97,6 +113,11 @@ void bind_devices(nb::module_& module) {
     const DLPackExchangeAPI* api = exchange_api(type);
     if (api == nullptr) return std::nullopt;
     return reinterpret_cast<std::uintptr_t>(current_stream(*api, {DeviceKind::cuda, index}).handle);
+  });
+  module.def("synchronize", [](const Context& context) {
+    const Device device = context.required_device();
+    const nb::gil_scoped_release released;
+    naming_errors("synchronize", [&] { synchronize(device, context.placement().stream); });
   });
   module.def("set_num_threads", call_set_num_threads);
   module.def("get_num_threads", get_num_threads);

@@ -26,6 +26,9 @@ Device Context::required_device() const {
 }
 
 Tensor Context::tensor(const char* name, nb::handle array) {
+  static const nb::handle own_type =
+      nb::object(nb::module_::import_("cascadekv._array").attr("Array")).release();
+  if (array.type().is(own_type)) return borrow_own(array);
   const std::optional<Tensor> direct = borrow_directly(name, array);
   return direct ? *direct : borrow_capsule(name, array);
 }
@@ -43,6 +46,15 @@ CacheScales Context::scales(nb::handle k_scale, nb::handle v_scale) {
     return number;
   };
   return {scale("k_scale", k_scale), scale("v_scale", v_scale)};
+}
+
+/// Not through DLPack, which cannot name a Vulkan device.
+Tensor Context::borrow_own(nb::handle array) const {
+  static const nb::handle memory = PyUnicode_InternFromString("_memory");
+  const Tensor view = nb::cast<const Array&>(array.attr(memory)).tensor();
+  if (orders_inputs_ && view.device.kind == DeviceKind::cuda)
+    order_streams(view.device, {}, placement_.stream);
+  return view;
 }
 
 /// The fast way, for torch tensors outside autograd. Anything unusual is left to the other, which explains

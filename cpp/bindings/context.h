@@ -50,6 +50,7 @@ class Context {
   Option choice(const char* name, nb::handle value,
                 std::initializer_list<std::pair<std::string_view, Option>> options) const;
 
+  [[nodiscard]] Tensor borrow_own(nb::handle array) const;
   std::optional<Tensor> borrow_directly(const char* name, nb::handle array) const;
   Tensor borrow_capsule(const char* name, nb::handle array);
   [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;

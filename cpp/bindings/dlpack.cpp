@@ -34,7 +34,7 @@ nb::object export_as(const Array& array, bool as_bits) {
     Tensor tensor;
     Managed managed{};
   };
-  auto owner = std::make_unique<Export>(Export{array, array.tensor()});
+  auto owner = std::make_unique<Export>(Export{array, exported_tensor(array)});
   Tensor& tensor = owner->tensor;
   DLDataType dtype = to_dlpack(tensor.dtype);
   if (as_bits) dtype.code = kDLUInt;
@@ -96,7 +96,16 @@ std::optional<Device> device_from(DLDevice device) {
 }
 
 DLDevice to_dlpack(Device device) {
-  return {device.kind == DeviceKind::cuda ? kDLCUDA : kDLCPU, device.index};
+  switch (device.kind) {
+    case DeviceKind::cuda: return {kDLCUDA, device.index};
+    case DeviceKind::vulkan: return {kDLVulkan, device.index};
+    default: return {kDLCPU, device.index};
+  }
+}
+
+Tensor exported_tensor(const Array& array) {
+  const Tensor& tensor = array.tensor();
+  return tensor.device.kind == DeviceKind::vulkan ? array.on_host().value_or(tensor) : tensor;
 }
 
 std::optional<Unwrapped> unwrap(nb::handle capsule) {

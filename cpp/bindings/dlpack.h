@@ -32,6 +32,8 @@ const DLPackExchangeAPI* exchange_api(nb::handle type);
 /// The current stream of the framework behind that table.
 Stream current_stream(const DLPackExchangeAPI& api, Device device);
 
+/// What DLPack shows of an array: a Vulkan one is host memory, if the host can see it.
+Tensor exported_tensor(const Array& array);
 /// A capsule that shares the array's memory. `as_bits` presents the elements as unsigned integers.
 nb::object export_array(const Array& array, bool is_versioned, bool as_bits);
 

@@ -22,13 +22,13 @@ def main(argv: Sequence[str]) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the usable devices, and why any back end is missing")
     demo_parser = commands.add_parser("demo", help="check and time a shared-prefix decode")
-    demo_parser.add_argument("--device", help='"cpu" or "cuda[:n]"; default: the first GPU, or else the CPU')
+    demo_parser.add_argument("--device", help="one that info lists; default: the first GPU, or else the CPU")
     args = parser.parse_args(argv)
 
     if args.command == "info":
         info()
         return 0
-    gpus = [device.name for device in devices() if device.name != "cpu"]
+    gpus = [device.name for device in devices() if device.is_gpu]
     try:
         return 0 if demo(args.device or (gpus[0] if gpus else "cpu")) else 1
     except (ValueError, _core.DeviceError) as error:

@@ -1,5 +1,7 @@
 """The library's own array, for users with no framework on the device."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
+from ._devices import synchronize
 from ._types import DeviceLike, DTypeLike, Tensor, dtype_name, numpy_dtype
+
+_DLPACK_VULKAN = 7
+_MAX_RANK = 5
 
 
 class Array:
-    """A contiguous DLPack array, made by `empty` or `to_device`. Its current stream is CUDA's default one."""
+    """A DLPack array, made by `empty` or `to_device`, or a view of one.
+
+    On CUDA its current stream is the default one. On Vulkan it exports only if the host can see its memory,
+    and then as a host array, once the device is idle.
+    """
 
     __slots__ = ("_memory", "device", "dtype", "shape")
 
@@ -26,6 +36,45 @@ class Array:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def __getitem__(self, index: object) -> "Array":
+        """A view, by NumPy's rules for integers, slices, `...` and `None`."""
+        axes = iter(enumerate(zip(self.shape, self._memory.strides(), strict=True)))
+        kept: list[tuple[int, int]] = []
+        offset = 0
+        for entry in _one_for_each_axis(index, self.ndim):
+            if entry is None:
+                kept.append((1, 0))
+                continue
+            axis, (size, stride) = next(axes)
+            if isinstance(entry, slice):
+                chosen = range(size)[entry]
+                kept.append((len(chosen), stride * chosen.step if len(chosen) > 1 else stride))
+                offset += chosen.start * stride if chosen else 0
+            elif -size <= entry < size:
+                offset += entry % size * stride
+            else:
+                raise IndexError(f"Array: index {entry} is outside axis {axis}, which has size {size}")
+        if len(kept) > _MAX_RANK:
+            raise IndexError(f"Array: the index makes {len(kept)} axes, expected at most {_MAX_RANK}")
+        return strided_view(self, [size for size, _ in kept], [stride for _, stride in kept], offset)
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Array":
+        """A view of a contiguous array with another shape, in which one size may be -1."""
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        sizes = [operator.index(size) for size in given]  # type: ignore[arg-type]
+        elements = math.prod(self.shape)
+        if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
+            sizes[sizes.index(-1)] = elements // rest
+        if math.prod(sizes) != elements or min(sizes, default=0) < 0 or len(sizes) > _MAX_RANK:
+            raise ValueError(
+                f"Array.reshape: shape is {tuple(given)}, "
+                f"expected {elements} elements in at most {_MAX_RANK} axes"
+            )
+        axes = zip(self.shape, self._memory.strides(), _row_major(self.shape), strict=True)
+        if elements > 0 and any(size > 1 and stride != packed for size, stride, packed in axes):
+            raise ValueError("Array.reshape: the array is not contiguous; copy it with to_device first")
+        return strided_view(self, sizes, _row_major(sizes))
 
     def numpy(self) -> NDArray[Any]:
         """A view of a host array, or a copy of a device array once its device is idle."""
@@ -43,7 +92,14 @@ class Array:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"this Array is on {self.device}; move it with cascadekv.to_device")
         memory = to_device(self, self.device)._memory if copy else self._memory
-        if stream not in (None, -1, 1):
+        if self.device.startswith("vulkan"):
+            if memory.dlpack_device()[0] == _DLPACK_VULKAN:
+                raise BufferError(
+                    f"the host cannot see this Array on {self.device}, and DLPack cannot name a Vulkan "
+                    "device; copy it with numpy() or cascadekv.to_device"
+                )
+            synchronize(self.device)
+        elif stream not in (None, -1, 1):
             memory.order_before(stream)
         return memory.export(max_version is not None and max_version[0] >= 1, False)
 
@@ -62,6 +118,36 @@ class _Bits:
 
     def __dlpack__(self, **_: Any) -> Any:
         return self._memory.export(True, True)
+
+
+def _row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _one_for_each_axis(index: object, rank: int) -> list[int | slice | None]:
+    """The entries of an index, with `...` and the axes that it leaves out spelled as slices."""
+    entries: list[Any] = []
+    for entry in index if isinstance(index, tuple) else (index,):
+        if entry is None or entry is ... or isinstance(entry, slice):
+            entries.append(entry)
+        elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+            entries.append(int(entry))
+        else:
+            raise TypeError(
+                f"Array: an index is a {type(entry).__name__}, expected an integer, slice, ... or None"
+            )
+    if ... not in entries:
+        entries.append(...)
+    named = len(entries) - entries.count(None) - 1
+    if entries.count(...) > 1 or named > rank:
+        raise IndexError(f"Array: the index is {index!r}, expected at most {rank} axes and one ...")
+    gap = entries.index(...)
+    return [*entries[:gap], *[slice(None)] * (rank - named), *entries[gap + 1 :]]
+
+
+def strided_view(array: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
+    """Any view that stays within `array`. `strides` and `offset` count elements."""
+    return Array(array._memory.view(shape, strides, offset))
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike, device: DeviceLike = "cpu") -> Array:

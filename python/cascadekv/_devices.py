@@ -4,6 +4,7 @@ import operator
 from typing import NamedTuple
 
 from . import _core
+from ._types import DeviceLike
 
 
 class Device(NamedTuple):
@@ -13,10 +14,20 @@ class Device(NamedTuple):
     capabilities: tuple[str, ...]
     """The kernel families that it can run, best first."""
 
+    @property
+    def is_gpu(self) -> bool:
+        """False for the CPU, and for a Vulkan driver that runs on it."""
+        return self.name != "cpu" and not self.description.endswith("in software")
+
 
 def devices() -> list[Device]:
     """The usable devices, the CPU first. `python -m cascadekv info` says why any others are missing."""
     return [Device(name, description, tuple(kernels)) for name, description, kernels in _core.devices()]
+
+
+def synchronize(device: DeviceLike) -> None:
+    """Waits for the work queued on a Vulkan device, or on a CUDA device's default stream."""
+    _core.synchronize(_core.Context("synchronize", 0, False, device))
 
 
 def set_num_threads(count: int) -> None:

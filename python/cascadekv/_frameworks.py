@@ -53,6 +53,12 @@ class Framework:
 class _Own(Framework):
     follows_streams = True
 
+    def cuda_index(self, array: Tensor) -> int:
+        return int(array.device[5:]) if array.device.startswith("cuda:") else -1
+
+    def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        return np.asarray(array.numpy())
+
 
 class _NumPy(Framework):
     follows_streams = True

@@ -11,7 +11,7 @@ Tensor: TypeAlias = Any
 Integers: TypeAlias = Sequence[int] | Any
 #: A name such as "float16", or a NumPy or torch dtype.
 DTypeLike: TypeAlias = Any
-#: "cpu" or "cuda[:n]", or a torch device.
+#: "cpu", "cuda[:n]" or "vulkan[:n]", or a torch device.
 DeviceLike: TypeAlias = Any
 #: A torch or CuPy stream, or a raw CUDA stream handle.
 StreamLike: TypeAlias = Any

@@ -11,14 +11,34 @@ set_source_files_properties(support/cases.cpp PROPERTIES
 # The hot loops are all in support/, and gtest's macros are slow to optimize.
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
+if(CASCADEKV_WITH_VULKAN)
+  set_property(SOURCE vulkan_test.cpp APPEND PROPERTY COMPILE_OPTIONS
+    -DCASCADEKV_WITH_VULKAN -Wno-missing-field-initializers -isystem${vulkan_include})
+endif()
+
 function(cascadekv_test name filter)
   add_test(NAME ${name} COMMAND cascadekv_tests --gtest_brief=1 --gtest_filter=${filter})
 endfunction()
 
 cascadekv_test(planner "*Planner*")
-cascadekv_test(merge_matrices "Matrix/*Merge*")
-cascadekv_test(cascade_matrices "Matrix/Cascade*")
-cascadekv_test(small_cases "-*Planner*:Matrix/*Merge*:Matrix/Cascade*")
+cascadekv_test(merge_matrices "Matrix/*Merge*-*vulkan*")
+cascadekv_test(cascade_matrices "Matrix/Cascade*-*vulkan*")
+cascadekv_test(small_cases "-*Planner*:Matrix/*Merge*:Matrix/Cascade*:*vulkan*")
 # The small cases force each kernel family by themselves; the matrices take the default one.
 cascadekv_test(portable_kernels "Matrix/*cpu*_rows_4_*:Matrix/*cpu*_rows_3_*:Matrix/*cpu*_prefix_1024_*")
 set_tests_properties(portable_kernels PROPERTIES ENVIRONMENT CASCADEKV_CPU_KERNELS=portable)
+
+# Under the validation layer, which must stay silent. The vector width sets lavapipe's subgroup size, and its
+# shader cache does not tell the widths apart.
+function(cascadekv_vulkan_test lanes filter)
+  set(name vulkan_subgroups_of_${lanes})
+  math(EXPR width "32 * ${lanes}")
+  cascadekv_test(${name} ${filter})
+  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "Validation (Error|Warning)" COST 100 ENVIRONMENT
+    "VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation;LP_NATIVE_VECTOR_WIDTH=${width};MESA_SHADER_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/${name}")
+endfunction()
+
+set(case_table "Matrix/*vulkan*:*/SplitKv*vulkan*:*/Mobile*vulkan*:*/Shapes*vulkan*:*/Known*vulkan*:*TheDriverIsSetUp*")
+cascadekv_vulkan_test(8 "*vulkan*")
+cascadekv_vulkan_test(4 ${case_table})
+cascadekv_vulkan_test(16 ${case_table})

@@ -160,7 +160,8 @@ TEST_P(Arguments, MixedDevicesAreNamedInTheError) {
   } catch (const ValueError& error) {
     const std::string message = error.what();
     EXPECT_NE(message.find("cpu"), std::string::npos) << message;
-    EXPECT_NE(message.find("cuda"), std::string::npos) << message;
+    EXPECT_NE(message.find((device == kHost ? problem.k.device : device).name()), std::string::npos)
+        << message;
   }
 }
 

@@ -15,20 +15,22 @@ double flops_of(const Section& cell) {
 }
 
 /// The CPU takes one suffix for each batch and prefix, with as many heads as fit in a GFLOP. A cell that
-/// is over 5 GFLOP with a single KV head is left out.
-std::optional<Section> cpu_subset(const Section& cell) {
+/// is over 5 GFLOP with a single KV head is left out. An emulated GPU is far slower still, and
+/// computes eight rows where a request has one.
+std::optional<Section> subset(const Section& cell, bool is_emulated) {
+  const double limit = is_emulated ? 3e8 / (cell.integer("queries") == 1 ? 8 : 1) : 5e9;
   const Section& matrix = section(cell.name);
   const auto place = [&](const char* axis) {
     return std::ranges::find(matrix.words(axis), cell.word(axis)) - matrix.words(axis).begin();
   };
   if ((place("batch") + place("prefix")) % std::ssize(matrix.words("suffix")) != place("suffix")) return {};
   Section smaller = cell;
-  for (auto [q_heads, kv_heads] = cell.pair("heads"); flops_of(smaller) > 1e9 && kv_heads % 2 == 0;) {
+  for (auto [q_heads, kv_heads] = cell.pair("heads"); flops_of(smaller) > limit / 5 && kv_heads % 2 == 0;) {
     q_heads /= 2;
     kv_heads /= 2;
     smaller = cell.with("heads", std::to_string(q_heads) + "/" + std::to_string(kv_heads));
   }
-  return flops_of(smaller) <= 5e9 ? std::optional(smaller) : std::nullopt;
+  return flops_of(smaller) <= limit ? std::optional(smaller) : std::nullopt;
 }
 
 class Cascade : public DeviceTest {
@@ -120,11 +122,11 @@ class Cascade : public DeviceTest {
 };
 
 using CascadeDecode = Cascade;
-CASCADEKV_INSTANTIATE(Matrix, CascadeDecode, matrix_on_each_device("cascade_decode", cpu_subset));
+CASCADEKV_INSTANTIATE(Matrix, CascadeDecode, matrix_on_each_device("cascade_decode", subset));
 TEST_P(CascadeDecode, FourRoutes) { check_routes(); }
 
 using CascadeAppend = Cascade;
-CASCADEKV_INSTANTIATE(Matrix, CascadeAppend, matrix_on_each_device("cascade_append", cpu_subset));
+CASCADEKV_INSTANTIATE(Matrix, CascadeAppend, matrix_on_each_device("cascade_append", subset));
 TEST_P(CascadeAppend, FourRoutes) { check_routes(); }
 
 }  // namespace

@@ -15,10 +15,10 @@ bool is_prime(int64_t number) {
 }
 
 /// The CPU leaves out the cells with the most values, which only repeat the loops of the others.
-std::optional<Section> small_enough(const Section& cell) {
+std::optional<Section> small_enough(const Section& cell, bool is_emulated) {
   const double sets = cell.integer(cell.has("sets") ? "sets" : "max_sets");
   const double values = sets * cell.integer("rows") * cell.integer("heads") * cell.integer("dim");
-  return values <= 3e7 ? std::optional(cell) : std::nullopt;
+  return values <= (is_emulated ? 1e6 : 3e7) ? std::optional(cell) : std::nullopt;
 }
 
 class MergeMatrix : public DeviceTest {

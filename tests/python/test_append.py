@@ -6,7 +6,7 @@ import torch
 from support.accuracy import expect_attention, same_bits
 from support.data import DTYPES, to_layout
 
-pytestmark = pytest.mark.default_kernels
+pytestmark = [pytest.mark.default_kernels, pytest.mark.also_on_vulkan, pytest.mark.emulated_cases(4)]
 
 
 def stored(caches, news, slots):

@@ -10,6 +10,8 @@ from support import steps
 from support.accuracy import same_bits
 from support.streams import capture, delay
 
+pytestmark = pytest.mark.also_on_vulkan
+
 CAPACITY = ck.Capacity(requests=80, rows=128, table_entries=4000)
 POOL_PAGES = 400
 
@@ -43,6 +45,7 @@ def run(plan, step):
 @pytest.mark.parametrize(
     "options", [{}, {"share": "always", "num_splits": 3}, {"batch_invariant": True}], ids=str
 )
+@pytest.mark.emulated_cases(1)
 def test_any_batch_runs_and_spare_rows_are_not_written(data, options):
     step = first_step(data)
     plan = step.plan(capacity=CAPACITY, **options)

@@ -11,6 +11,8 @@ from support import cases, steps
 from support.accuracy import check_attention, expect_attention, expect_rows
 from support.data import Data, to_layout
 
+pytestmark = pytest.mark.also_on_vulkan
+
 MATRICES = {"merge", "ragged_merge", "padded_ragged_merge", "cascade_decode", "cascade_append"}
 KNOWN = [name for name in cases.TABLE.sections() if name.startswith("known.")]
 
@@ -50,6 +52,7 @@ def test_split_kv(data, cell):
 
 
 @pytest.mark.parametrize("cell", cases.matrix("mobile"))
+@pytest.mark.emulated_cases(3)
 def test_mobile(data, cell):
     tokens = cell.past + cell.queries
     q, k, v = data.dense(cell.queries, tokens + 13, cell.heads, cell.dim, cell.dtype)
@@ -102,6 +105,7 @@ def test_known_answer_in_the_reference(name):
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.emulated_cases(9)
 def test_known_answer(data, name):
     (q, k, v), options, expected = known_problem(data, name)
     expected.allowance = expected.allowance + 1e-6 * v.abs().max().item()

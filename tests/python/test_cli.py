@@ -18,6 +18,7 @@ def test_info_accounts_for_every_back_end():
     for found in cascadekv.devices():
         assert any(line.startswith(f"{found.name}: {found.description}") for line in lines)
     assert any(re.match(r"cuda:0: .+|cuda is missing: .+", line) for line in lines)
+    assert any(re.match(r"vulkan:0: .+|vulkan is missing: .+", line) for line in lines)
 
 
 @pytest.mark.default_kernels

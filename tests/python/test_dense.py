@@ -7,6 +7,8 @@ import pytest
 from support.accuracy import check_attention, expect_attention, expect_rows
 from support.data import DTYPES, to_layout
 
+pytestmark = pytest.mark.also_on_vulkan
+
 LAYOUTS = ("NHD", "HND", "packed4")
 
 

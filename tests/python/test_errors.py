@@ -267,6 +267,7 @@ def test_dim_past_the_limit(data):
         ck.merge_states(*data.state(1, 1, 1, 513))
 
 
+@pytest.mark.only_on("cpu", "cuda", "vulkan")
 def test_allocation_that_cannot_succeed(device):
     with pytest.raises(MemoryError, match=r"^empty: "):
         ck.empty(2**55, "float32", device)
@@ -283,6 +284,7 @@ def test_no_call_falls_back_from_an_absent_device(data, absent):
         ck.to_device(data.normal(1), absent)
 
 
+@pytest.mark.only_on("cpu", "cuda", "vulkan")
 def test_unknown_kernel_family(device, monkeypatch):
     variable = f"CASCADEKV_{device.upper()}_KERNELS"
     monkeypatch.setenv(variable, "abacus")

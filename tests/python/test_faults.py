@@ -11,9 +11,11 @@ import cascadekv as ck
 import numpy as np
 import pytest
 import torch
-from support import steps
+from support import machine, steps
 from support.accuracy import expect_rows, same_bits
 from support.streams import capture
+
+pytestmark = pytest.mark.also_on_vulkan
 
 
 def test_requests_of_no_tokens(data):
@@ -143,6 +145,7 @@ def gpu_timer(run):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.not_on_vulkan
 def test_auto_is_no_slower_than_off_for_few_heads(data):
     step = steps.shared_prefix(data, 4000, [16] * 8, heads=(8, 1))
     out = torch.empty_like(step.q)
@@ -156,7 +159,7 @@ def test_auto_is_no_slower_than_off_for_few_heads(data):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_rounding_does_not_build_up_over_a_million_keys(data, dtype):
     """The batch is wide enough that no device needs splits to keep busy."""
-    keys, batch = 2**20, 4 if data.device == "cpu" else 264
+    keys, batch = 2**20, 264 if machine.is_gpu(data.device) else 4
     q = data.full((batch, 1, 1, 32), 0, dtype)
     kv = data.full((1, 1, 1, 32), 1.1, dtype).expand(batch, keys, 1, 32)
     out, lse = ck.attention(q, kv, kv, return_lse=True)

@@ -11,6 +11,8 @@ from support import steps
 from support.accuracy import check_attention, expect_attention, same_bits
 from support.data import DTYPES, to_layout
 
+pytestmark = pytest.mark.also_on_vulkan
+
 FLOAT8 = "float8_e4m3fn"
 
 
@@ -70,6 +72,7 @@ def test_key_scales_of_any_sign(data):
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND", "packed4"])
+@pytest.mark.emulated_cases(3)
 def test_dense_needs_no_kv_dtype(data, layout):
     q, k, v = data.dense(20, 300)
     k, v = (cache.to(torch.float8_e4m3fn) for cache in to_layout(k, v, layout))
@@ -78,6 +81,7 @@ def test_dense_needs_no_kv_dtype(data, layout):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.emulated_cases(2)
 def test_every_value_is_read_exactly(data, rows, dtype):
     v = data.full((1, 1, 256), 0, FLOAT8)
     v[0, 0, :254] = every_finite_value(data)
@@ -87,6 +91,7 @@ def test_every_value_is_read_exactly(data, rows, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.emulated_cases(1)
 def test_nan_in_the_cache_reaches_the_result(data, rows, dtype):
     q, k, v = data.dense(rows, 50, dtype=dtype)
     k[7, 0, 3] = v[9, 1, 5] = math.nan
@@ -107,6 +112,7 @@ def test_bfloat16_queries_keep_their_range(data):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["none", "number", "each"])
 @pytest.mark.parametrize(("layout", "dim"), [("NHD", 128), ("HND", 6), ("packed4", 12)])
+@pytest.mark.emulated_cases(9)
 def test_append_divides_and_rounds(data, layout, dim, kind, dtype):
     given = scales(data, kind)
     new = [data.normal(5, 2, dim, dtype=dtype) * 100 for _ in "kv"]
@@ -121,6 +127,7 @@ def test_append_divides_and_rounds(data, layout, dim, kind, dtype):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.emulated_cases(1)
 def test_append_rounds_every_float16_to_nearest_even_and_saturates(data):
     new = data.tensor(np.arange(1 << 16, dtype=np.uint16).view(np.float16)).view(256, 2, 128)
     k, v = (data.full(new.shape, 0, FLOAT8) for _ in "kv")
@@ -130,6 +137,7 @@ def test_append_rounds_every_float16_to_nearest_even_and_saturates(data):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.emulated_cases(1)
 def test_append_copies_float8_as_it_is(data):
     new = every_finite_value(data).view(2, 1, 127)
     k, v = (data.full(new.shape, 0, FLOAT8) for _ in "kv")

@@ -8,6 +8,8 @@ from support import steps
 from support.accuracy import same_bits
 from support.data import DTYPES
 
+pytestmark = pytest.mark.also_on_vulkan
+
 SUFFIXES, Q_LENS = [0, 3000, 37, 900, 16, 5, 1500], [1, 1, 3, 70, 1, 2, 1]
 
 
@@ -67,6 +69,7 @@ def test_forced_splits_and_sharing(data):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.emulated_cases(1)
 def test_dense_batch(data):
     q, k, v = data.dense(2, 2500, batch=(5,))
     together = ck.attention(q, k, v, batch_invariant=True)

@@ -10,7 +10,7 @@ from support import cases, machine
 from support.accuracy import check_routes_agree, expect
 from support.steps import SHARES
 
-pytestmark = pytest.mark.default_kernels
+pytestmark = [pytest.mark.default_kernels, pytest.mark.also_on_vulkan]
 
 SUBSET_FLOP = 5e9
 SUBSET_KEYS = 300_000  # Tokens times heads, which is what the reference's time follows in decoding.

@@ -9,7 +9,7 @@ import torch
 from support import cases, machine
 from support.accuracy import check_routes_agree, expect_merge, same_bits
 
-pytestmark = pytest.mark.default_kernels
+pytestmark = [pytest.mark.default_kernels, pytest.mark.also_on_vulkan, pytest.mark.emulated_cases(1)]
 
 SUBSET_ELEMENTS = 6_000_000
 UNSAMPLED_ELEMENTS = 500_000

@@ -8,6 +8,8 @@ import torch
 from support.accuracy import expect_merge, expect_pair, expect_rows, same_bits
 from support.data import DTYPES
 
+pytestmark = [pytest.mark.also_on_vulkan, pytest.mark.emulated_cases(2)]
+
 
 def in_place(a, b, **options):
     result = ck.State(a.out.clone(), a.lse.clone())

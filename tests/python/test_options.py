@@ -9,6 +9,8 @@ from support import steps
 from support.accuracy import check_attention, expect_attention, expect_rows
 from support.data import DTYPES
 
+pytestmark = pytest.mark.also_on_vulkan
+
 each_batch = pytest.mark.parametrize("batch", [steps.decode, steps.mixed], ids=["decode", "mixed"])
 
 

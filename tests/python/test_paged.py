@@ -12,6 +12,8 @@ from support import steps
 from support.accuracy import expect_attention, same_bits
 from support.data import DTYPES
 
+pytestmark = pytest.mark.also_on_vulkan
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

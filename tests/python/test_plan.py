@@ -7,6 +7,8 @@ import torch
 from support import steps
 from support.accuracy import same_bits
 
+pytestmark = pytest.mark.also_on_vulkan
+
 
 def run(plan, step, **options):
     return plan.run(*step.arrays, return_lse=True, out=step.data.nan_state(step.q.shape), **options)
@@ -73,6 +75,7 @@ def test_same_call_gives_the_same_bits(data):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.not_on_vulkan
 @pytest.mark.parametrize("dtype", ["float16", np.float16, np.dtype("float16"), torch.float16], ids=repr)
 def test_dtype_and_device_take_every_spelling(data, dtype):
     step = steps.decode(data)

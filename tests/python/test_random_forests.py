@@ -7,6 +7,8 @@ import pytest
 from support import steps
 from support.data import DTYPES
 
+pytestmark = pytest.mark.also_on_vulkan
+
 
 def random_requests(data, page_size):
     """Most requests branch from an earlier one, at any page."""

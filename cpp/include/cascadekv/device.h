@@ -25,12 +25,14 @@ struct Device {
 };
 
 /// A cudaStream_t, null being the default stream. The CPU ignores it: its calls return when done.
+/// So does Vulkan, where each device has one queue.
 struct Stream {
   void* handle = nullptr;
   bool operator==(const Stream&) const = default;
 };
 
-/// Where a call runs. The device defaults to that of its tensors.
+/// Where a call runs. The device defaults to that of its tensors. A call that names a Vulkan device, like
+/// a plan on one, also takes host tensors, and has finished with them when it returns.
 struct Placement {
   std::optional<Device> device{};
   Stream stream{};

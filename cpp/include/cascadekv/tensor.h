@@ -55,6 +55,7 @@ struct Tensor {
   [[nodiscard]] bool is_contiguous() const;
   /// Indices [begin, end) of one axis.
   [[nodiscard]] Tensor slice(int axis, std::int64_t begin, std::int64_t end) const;
+  bool operator==(const Tensor&) const = default;
 };
 
 enum class LseBase : std::uint8_t { e, two };

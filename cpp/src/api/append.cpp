@@ -23,11 +23,12 @@ void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, co
   const Axis tokens{"tokens", k.shape[0]};
   call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
   const AppendArguments arguments{.cache = with_scales(call, cache, scales),
-                                  .k = rows_view(k),
-                                  .v = rows_view(v),
+                                  .k = rows_view(call.placed(k)),
+                                  .v = rows_view(call.placed(v)),
                                   .slots = call.indices({"slots", slots}, {tokens}),
                                   .tokens = call.extent({"k", k}, 0)};
   if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
+  call.finish();
 }
 
 }  // namespace cascadekv

@@ -1,46 +1,20 @@
 #include "cascadekv/array.h"
 
-#include <cstring>
 #include <vector>
 
 #include "api/registry.h"
+#include "api/strided.h"
+#include "cascadekv/errors.h"
 
 namespace cascadekv {
 namespace {
 
-size_t bytes_in(const Tensor& tensor) { return tensor.elements() * size_of(tensor.dtype); }
-
-/// Writes the elements of a host tensor to `packed`, in row-major order.
-void pack(const Tensor& source, char* packed) {
-  const int64_t element = size_of(source.dtype);
-  int outer_axes = source.rank;
-  int64_t run = 1;  // Elements that are adjacent in both.
-  while (outer_axes > 0 && source.strides[outer_axes - 1] == run) run *= source.shape[--outer_axes];
-  for (int64_t index = 0; index < source.elements() / run; ++index) {
-    int64_t offset = 0;
-    int64_t rest = index;
-    for (int axis = outer_axes - 1; axis >= 0; --axis) {
-      offset += rest % source.shape[axis] * source.strides[axis];
-      rest /= source.shape[axis];
-    }
-    std::memcpy(packed + index * run * element, static_cast<const char*>(source.data) + offset * element,
-                run * element);
-  }
-}
-
 /// Brings the whole address range that a device tensor spans into `storage`, and views it there.
-Tensor mirror_on_host(Tensor tensor, std::vector<char>& storage) {
-  int64_t lowest = 0;
-  int64_t highest = 0;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size_of(tensor.dtype);
-    (reach < 0 ? lowest : highest) += reach;
-  }
-  storage.resize(highest - lowest + size_of(tensor.dtype));
-  backend_for(tensor.device).copy(storage.data(), static_cast<char*>(tensor.data) + lowest, storage.size());
-  tensor.data = storage.data() - lowest;
-  tensor.device = {};
-  return tensor;
+Tensor mirror_on_host(const Tensor& tensor, std::vector<char>& storage) {
+  const Reach reach(tensor);
+  storage.resize(reach.bytes);
+  backend_for(tensor.device).copy_to_host(storage.data(), reach.begin, reach.bytes);
+  return reach.moved_to(storage.data(), {}, tensor);
 }
 
 }  // namespace
@@ -51,6 +25,30 @@ Array::Array(std::span<const std::int64_t> shape, DType dtype, Device device)
   tensor_.data = memory_.get();
 }
 
+Array Array::view(const Tensor& part) const {
+  Array viewed = *this;
+  viewed.tensor_ = part;
+  if (part.elements() == 0) {
+    viewed.tensor_.data = tensor_.data;
+    return viewed;
+  }
+  const Reach inner(part);
+  const Reach outer(tensor_);
+  if (part.device != tensor_.device || tensor_.elements() == 0 || inner.begin < outer.begin ||
+      inner.begin + inner.bytes > outer.begin + outer.bytes) {
+    throw ValueError("Array::view: part reaches outside the array, expected a view of its tensor");
+  }
+  return viewed;
+}
+
+std::optional<Tensor> Array::on_host() const {
+  if (tensor_.device == Device{}) return tensor_;
+  Tensor seen = tensor_;
+  seen.device = {};
+  seen.data = backend_for(tensor_.device).host_address(tensor_.data);
+  return seen.data == nullptr ? std::nullopt : std::optional(seen);
+}
+
 Array to_device(const Tensor& source, Device device) {
   Array result(std::span(source.shape).first(source.rank), source.dtype, device);
   const Tensor& target = result.tensor();
@@ -58,7 +56,9 @@ Array to_device(const Tensor& source, Device device) {
   const bool from_host = source.device == Device{};
   const bool to_host = target.device == Device{};
   if (source.is_contiguous() && (from_host || to_host)) {
-    backend_for(from_host ? target.device : source.device).copy(target.data, source.data, bytes_in(source));
+    const auto copy = from_host ? &Backend::copy : &Backend::copy_to_host;
+    (backend_for(from_host ? target.device : source.device).*copy)(target.data, source.data,
+                                                                   bytes_in(source));
     return result;
   }
   std::vector<char> mirror;

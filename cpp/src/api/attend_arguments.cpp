@@ -27,7 +27,7 @@ void add_mask(const Call& call, const Tensor& mask, const Heads& heads, const Ax
   call.input({"mask", mask},
              is_per_head ? rows.then({{"q_heads", heads.q_heads}, {"M"}}) : rows.then({{"M"}}));
   if (mask.elements() == 0) return;
-  arguments.mask = rows_view(mask, rows.rank() == 2, is_per_head);
+  arguments.mask = rows_view(call.placed(mask), rows.rank() == 2, is_per_head);
   arguments.mask_columns = mask.shape[mask.rank - 1];
 }
 
@@ -68,19 +68,20 @@ AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axe
   call.output({"out", output.out}, q_axes);
 
   AttendArguments arguments;
-  arguments.q = rows_view(q, is_batched);
+  arguments.q = rows_view(call.placed(q), is_batched);
   arguments.cache = with_scales(call, cache, options.scales);
-  arguments.result.out = rows_view(output.out, is_batched);
+  arguments.result.out = rows_view(call.placed(output.out, true), is_batched);
   arguments.result.lse_from_log2 = from_log2(options.lse_base);
   if (output.lse) {
     call.dtype({"out.lse", *output.lse}, {DType::float32});
     call.output({"out.lse", *output.lse}, lse_axes);
-    arguments.result.lse = rows_view(*output.lse, is_batched);
+    arguments.result.lse = rows_view(call.placed(*output.lse, true), is_batched);
   }
   if (options.sinks) {
     call.floating({"sinks", *options.sinks});
     call.input({"sinks", *options.sinks}, {{"q_heads", heads.q_heads}});
-    arguments.result.sinks = {.data = options.sinks->data, .head_stride = 1, .dtype = options.sinks->dtype};
+    arguments.result.sinks = {
+        .data = call.placed(*options.sinks).data, .head_stride = 1, .dtype = options.sinks->dtype};
   }
   if (options.mask) add_mask(call, *options.mask, heads, rows, arguments);
   add_scalars(call, options, heads.dim, arguments);

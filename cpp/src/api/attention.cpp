@@ -99,6 +99,7 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& 
   const PageTable table{counting, counting, lengths, std::max<int64_t>(1, cache.page_size)};
   plan.load(call, {table, q_lens}, placement.stream);
   plan.run(arguments, batch.size * rows, placement.stream);
+  call.finish();
 }
 
 }  // namespace cascadekv

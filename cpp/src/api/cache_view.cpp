@@ -48,7 +48,7 @@ HeadScales head_scales(const Call& call, std::string_view name, const Scale& sca
   if (const auto* each = std::get_if<Tensor>(&scale)) {
     call.dtype({name, *each}, {DType::float32});
     call.input({name, *each}, each->rank == 0 ? Axes{} : Axes{{"kv_heads", cache.kv_heads}});
-    return {.each = static_cast<const float*>(each->data), .stride = each->rank};
+    return {.each = static_cast<const float*>(call.placed(*each).data), .stride = each->rank};
   }
   const double given = std::get<double>(scale);
   const auto common = static_cast<float>(given);
@@ -72,17 +72,19 @@ CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape&
   call.dtype(v, {k.tensor.dtype});
   (call.*check)(k, axes_of(shape, k_order));
 
-  const CacheView cache{.k = pages_view(k.tensor, first, k_order),
-                        .v = pages_view(v.tensor, first, v_order),
-                        .pages = shape.outer ? k.tensor.shape[0] : 1,
-                        .page_size = call.extent(k, first + k_order.slots),
-                        .kv_heads = call.extent(k, first + k_order.heads),
-                        .dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
-                                         : call.extent(k, first + 2, kMaxHeadDim),
-                        .dtype = k.tensor.dtype};
+  CacheView cache{.k = {},
+                  .v = {},
+                  .pages = shape.outer ? k.tensor.shape[0] : 1,
+                  .page_size = call.extent(k, first + k_order.slots),
+                  .kv_heads = call.extent(k, first + k_order.heads),
+                  .dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
+                                   : call.extent(k, first + 2, kMaxHeadDim),
+                  .dtype = k.tensor.dtype};
   CacheShape exact{shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.dim};
   if (exact.outer) exact.outer->size = cache.pages;
   (call.*check)(v, axes_of(exact, v_order));
+  cache.k = pages_view(call.placed(k.tensor, is_written), first, k_order);
+  cache.v = pages_view(call.placed(v.tensor, is_written), first, v_order);
   return cache;
 }
 

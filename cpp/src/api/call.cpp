@@ -35,8 +35,13 @@ std::string Axes::to_string() const {
 
 Call::Call(std::string_view name, Argument anchor, const Placement& placement)
     : Call(name, anchor.tensor.device, anchor.name) {
+  takes_host_arrays_ = placement.device && placement.device->kind == DeviceKind::vulkan;
   if (!placement.device) return;
   const Device asked = *placement.device;
+  if (takes_host_arrays_ && device_ == Device{}) {
+    device_ = resolve_for(name, asked);
+    anchor_ = "the call";
+  }
   if (asked.kind == device_.kind && (asked.index == Device::kCurrent || asked.index == device_.index)) return;
   fail("device is ", resolve_for(name, asked).name(), ", but ", anchor.name, " is on ", device_.name(),
        "; move the arrays or leave device out");
@@ -60,7 +65,7 @@ void Call::floating(Argument argument) const {
 
 void Call::input(Argument argument, const Axes& axes) const {
   const auto& [name, tensor] = argument;
-  if (tensor.device != device_) {
+  if (tensor.device != device_ && !(takes_host_arrays_ && tensor.device == Device{})) {
     fail(name, " is on ", tensor.device.name(), ", but ", anchor_, " is on ", device_.name(),
          "; put them on one device");
   }
@@ -96,7 +101,17 @@ int32_t Call::extent(Argument argument, int axis, int64_t limit) const {
 IndexView Call::indices(Argument argument, const Axes& axes) const {
   dtype(argument, {DType::int32, DType::int64});
   input(argument, axes);
-  return {argument.tensor.data, argument.tensor.dtype == DType::int64};
+  return {placed(argument.tensor).data, argument.tensor.dtype == DType::int64};
+}
+
+const Tensor& Call::place_host_array(const Tensor& tensor, bool is_written) const {
+  if (tensor.elements() == 0) return tensor;
+  if (!host_arrays_) host_arrays_ = std::make_unique<HostArrays>(device_);
+  try {
+    return host_arrays_->place(tensor, is_written);
+  } catch (const MemoryError& error) {
+    fail<MemoryError>(error.what());
+  }
 }
 
 Device resolve_for(std::string_view call, Device device) {

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <string_view>
 
+#include "api/host_arrays.h"
 #include "cascadekv/errors.h"
 #include "cascadekv/tensor.h"
 #include "contract/arguments.h"
@@ -56,8 +58,11 @@ class Call {
  public:
   /// Runs on `device`, because that is where `anchor` is.
   Call(std::string_view name, Device device, std::string_view anchor)
-      : name_(name), anchor_(anchor), device_(device) {}
-  /// Runs where `anchor` is, which must agree with the placement.
+      : name_(name),
+        anchor_(anchor),
+        device_(device),
+        takes_host_arrays_(device.kind == DeviceKind::vulkan) {}
+  /// Runs where `anchor` is, which must agree with the placement, unless that takes host arrays.
   Call(std::string_view name, Argument anchor, const Placement& placement);
 
   [[nodiscard]] Device device() const { return device_; }
@@ -77,10 +82,23 @@ class Call {
   [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxAxis) const;
   [[nodiscard]] IndexView indices(Argument argument, const Axes& axes) const;
 
+  /// A tensor that has passed `input` or `output`, as the device can reach it.
+  [[nodiscard]] const Tensor& placed(const Tensor& tensor, bool is_written = false) const {
+    return tensor.device == device_ ? tensor : place_host_array(tensor, is_written);
+  }
+  /// Comes after the call's work has been queued.
+  void finish() const {
+    if (host_arrays_) host_arrays_->finish();
+  }
+
  private:
+  const Tensor& place_host_array(const Tensor& tensor, bool is_written) const;
+
   std::string_view name_;
   std::string_view anchor_;
   Device device_;
+  bool takes_host_arrays_;
+  mutable std::unique_ptr<HostArrays> host_arrays_;
 };
 
 /// `resolve`, with the name of the call in its error.

@@ -78,6 +78,7 @@ void LoadedPlan::run_paged(const Call& call, const Tensor& q, const Tensor& k_pa
   }
   const Axis rows = rows_of(call, q);
   run(attend_arguments(call, heads_, {rows}, q, cache, output, options), rows.size, stream);
+  call.finish();
 }
 
 Layout paged_layout(const Call& call, Layout layout) {

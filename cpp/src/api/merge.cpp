@@ -19,9 +19,13 @@ void check_state(const Call& call, StateArgument state, const Axes& leading, int
   (call.*check)(state.lse, leading);
 }
 
-Destination destination_of(const State& result, LseBase base) {
-  return {.out = rows_view(result.out),
-          .lse = rows_view(result.lse),
+StateView state_view(const Call& call, StateArgument state) {
+  return {rows_view(call.placed(state.out.tensor)), rows_view(call.placed(state.lse.tensor))};
+}
+
+Destination destination_of(const Call& call, const State& result, LseBase base) {
+  return {.out = rows_view(call.placed(result.out, true)),
+          .lse = rows_view(call.placed(result.lse, true)),
           .sinks = {},
           .lse_from_log2 = from_log2(base)};
 }
@@ -38,13 +42,13 @@ MergePairArguments pair_arguments(const Call& call, StateArgument a, StateArgume
   check_state(call, result, leading, first.shape[2], true);
   if (first.dtype != DType::float32) call.dtype(b.out, {first.dtype, DType::float32});
   call.dtype(result.out, {first.dtype, b.out.tensor.dtype, DType::float32});
-  return {.a = {rows_view(first), rows_view(a.lse.tensor)},
-          .b = {rows_view(b.out.tensor), rows_view(b.lse.tensor)},
+  return {.a = state_view(call, a),
+          .b = state_view(call, b),
           .lse_to_log2 = to_log2(base),
           .rows = call.extent(a.out, 0),
           .heads = call.extent(a.out, 1),
           .dim = call.extent(a.out, 2, kMaxHeadDim),
-          .result = destination_of({result.out.tensor, result.lse.tensor}, base)};
+          .result = destination_of(call, {result.out.tensor, result.lse.tensor}, base)};
 }
 
 void check_dim(const Call& call, Argument values) {
@@ -80,6 +84,7 @@ void merge_state(const State& a, const State& b, const State& result, LseBase ls
                      {{"out.out", result.out}, {"out.lse", result.lse}}, lse_base);
   check_dim(call, {"v_a", a.out});
   if (a.out.elements() > 0) call.backend().merge_pair(arguments, placement.stream);
+  call.finish();
 }
 
 void merge_state_in_place(const State& state, const State& other, const std::optional<Tensor>& mask,
@@ -92,9 +97,10 @@ void merge_state_in_place(const State& state, const State& other, const std::opt
   if (mask) {
     call.dtype({"mask", *mask}, {DType::boolean});
     call.input({"mask", *mask}, {{"rows", arguments.rows}});
-    arguments.row_mask = static_cast<const std::uint8_t*>(mask->data);
+    arguments.row_mask = static_cast<const std::uint8_t*>(call.placed(*mask).data);
   }
   if (state.out.elements() > 0) call.backend().merge_pair(arguments, placement.stream);
+  call.finish();
 }
 
 void merge_states(const State& states, const State& result, const MergeOptions& options,
@@ -128,11 +134,12 @@ void merge_states(const State& states, const State& result, const MergeOptions& 
   call.dtype({"out.out", result.out}, {states.out.dtype, DType::float32});
   limit_rows(call, options, arguments);
 
-  arguments.values = sets_view(states.out, is_ragged);
-  arguments.lse = sets_view(states.lse, is_ragged);
+  arguments.values = sets_view(call.placed(states.out), is_ragged);
+  arguments.lse = sets_view(call.placed(states.lse), is_ragged);
   arguments.lse_to_log2 = to_log2(options.lse_base);
-  arguments.result = destination_of(result, options.lse_base);
+  arguments.result = destination_of(call, result, options.lse_base);
   if (arguments.rows > 0 && arguments.heads > 0) call.backend().merge(arguments, placement.stream);
+  call.finish();
 }
 
 }  // namespace cascadekv

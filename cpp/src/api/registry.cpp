@@ -10,6 +10,9 @@
 #ifdef CASCADEKV_WITH_CUDA
 #include "backends/cuda/cuda_devices.h"
 #endif
+#ifdef CASCADEKV_WITH_VULKAN
+#include "backends/vulkan/vulkan_devices.h"
+#endif
 
 namespace cascadekv {
 namespace {
@@ -25,7 +28,9 @@ struct Family {
   Backend& (*open)(int index);
 };
 
-int not_built() { throw DeviceError("this build of cascadekv does not include that back end"); }
+[[maybe_unused]] int not_built() {
+  throw DeviceError("this build of cascadekv does not include that back end");
+}
 
 constexpr std::array kFamilies{
     Family{DeviceKind::cpu, "cpu", [] { return 1; }, [] { return 0; },
@@ -35,7 +40,11 @@ constexpr std::array kFamilies{
 #else
     Family{DeviceKind::cuda, "cuda", not_built, not_built, nullptr},
 #endif
+#ifdef CASCADEKV_WITH_VULKAN
+    Family{DeviceKind::vulkan, "vulkan", vulkan::device_count, [] { return 0; }, vulkan::open},
+#else
     Family{DeviceKind::vulkan, "vulkan", not_built, not_built, nullptr},
+#endif
 };
 
 const Family& family_of(Device device) { return kFamilies.at(static_cast<size_t>(device.kind)); }

@@ -46,10 +46,20 @@ class Backend {
 
   /// Aligned to 64 bytes or more, and safe to release while work on it is queued.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
-  /// Between this device and the host, either way. Comes after all queued work, and returns when done.
+  /// From the host to this device. Comes after all queued work, and has read `source` when it returns.
   virtual void copy(void* destination, const void* source, std::size_t bytes) = 0;
+  /// From this device to the host. Returns when done. By default, `copy` tells the way from the addresses.
+  virtual void copy_to_host(void* destination, const void* source, std::size_t bytes) {
+    copy(destination, source, bytes);
+  }
   virtual void synchronize(Stream stream) = 0;
   virtual void order_streams(Stream earlier, Stream later) = 0;
+
+  // Only a device with addresses of its own, which no framework knows, needs these two.
+  /// The device's address for host memory, valid while it is held. Null if the memory is better copied.
+  virtual std::shared_ptr<void> import_host(void* /*host*/, std::size_t /*bytes*/) { return nullptr; }
+  /// The host's address for memory from `allocate`, or null if the host cannot see it.
+  virtual void* host_address(const void* /*memory*/) { return nullptr; }
 };
 
 }  // namespace cascadekv

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._append import append_kv
-from .._array import Array, empty, to_device
-from .view import View
+from .._array import Array, empty, strided_view, to_device
 
 
 class Pool:
@@ -43,7 +42,7 @@ class Pool:
         uploaded = self.upload(np.concatenate(list(targets_of.values())))
         done = 0
         for source, targets in targets_of.items():
-            ids = View(uploaded, (len(targets),), (1,), done)
+            ids = uploaded[done : done + len(targets)]
             for pages in self.layers:
                 self._store(pages, pages, ids, len(targets), first=source, step=0)
             done += len(targets)
@@ -56,7 +55,7 @@ class Pool:
         self,
         target: tuple[Array, Array],
         source: tuple[Array, Array],
-        ids: Array | View,
+        ids: Array,
         count: int,
         *,
         first: int,
@@ -67,7 +66,9 @@ class Pool:
         k, v = (self._as_tokens(pages, count, first, step) for pages in source)
         append_kv(k_pages, v_pages, k, v, ids)
 
-    def _as_tokens(self, pages: Array, count: int, first: int, step: int) -> View:
+    def _as_tokens(self, pages: Array, count: int, first: int, step: int) -> Array:
         """To `append_kv`, a whole page is one token with `page_size * kv_heads` heads."""
         shape = (count, self.page_size * self.kv_heads, self.dim)
-        return View(pages, shape, (step * self._page_elements, self.dim, 1), first * self._page_elements)
+        return strided_view(
+            pages, shape, (step * self._page_elements, self.dim, 1), first * self._page_elements
+        )

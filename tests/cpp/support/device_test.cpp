@@ -10,7 +10,7 @@
 namespace cascadekv::test {
 namespace {
 
-constexpr std::array kDeviceNames{"cpu", "cuda"};
+constexpr std::array kDeviceNames{"cpu", "cuda", "vulkan"};
 
 std::optional<std::string> variable(const std::string& name) {
   const char* value = std::getenv(name.c_str());
@@ -74,16 +74,17 @@ std::string Case::name() const {
   return name;
 }
 
-std::vector<Case> matrix_on_each_device(std::string_view section_name, CpuSubset on_cpu) {
+std::vector<Case> matrix_on_each_device(std::string_view section_name, Subset subset) {
   std::vector<Case> cases;
   for (const std::string device : kDeviceNames) {
     if (find_device(device) == nullptr) {
       cases.push_back({device, {}, {}, {}});
       continue;
     }
-    const bool is_subset = device == "cpu" && on_cpu != nullptr && !runs_everything();
+    const bool is_emulated = find_device(device)->description.ends_with("in software");
+    const bool is_subset = (device == "cpu" || is_emulated) && subset != nullptr && !runs_everything();
     for (const Section& cell : section(section_name).cells()) {
-      const std::optional<Section> kept = is_subset ? on_cpu(cell) : cell;
+      const std::optional<Section> kept = is_subset ? subset(cell, is_emulated) : cell;
       if (kept) cases.emplace_back(case_for(*kept)).device = device;
     }
   }
@@ -116,7 +117,9 @@ void DeviceTest::SetUp() {
   }
   device = info->device;
   if (test.family.empty()) return;
-  forced_variable_ = device == kHost ? "CASCADEKV_CPU_KERNELS" : "CASCADEKV_CUDA_KERNELS";
+  forced_variable_ = text("CASCADEKV_", test.device, "_KERNELS");
+  std::ranges::transform(forced_variable_, forced_variable_.begin(),
+                         [](char letter) { return std::toupper(letter); });
   previous_value_ = variable(forced_variable_);
   setenv(forced_variable_.c_str(), test.family.c_str(), 1);
 }

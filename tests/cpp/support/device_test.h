@@ -14,7 +14,7 @@
 namespace cascadekv::test {
 
 struct Case {
-  std::string device;  ///< "cpu" or "cuda".
+  std::string device;  ///< "cpu", "cuda" or "vulkan".
   std::string family;  ///< Empty leaves the choice to the library.
   std::string label;
   Section cell;
@@ -23,10 +23,11 @@ struct Case {
   friend std::ostream& operator<<(std::ostream& stream, const Case& test) { return stream << test.name(); }
 };
 
-/// The cells of a matrix on each device. Unless CASCADEKV_TEST_FULL is set, the CPU runs those that
-/// `on_cpu` returns, which may be smaller than they came. An absent device gets one case, to report it.
-using CpuSubset = std::optional<Section> (*)(const Section& cell);
-std::vector<Case> matrix_on_each_device(std::string_view section_name, CpuSubset on_cpu = nullptr);
+/// The cells of a matrix on each device. Unless CASCADEKV_TEST_FULL is set, the CPU and a Vulkan driver that
+/// runs on it take those that `subset` returns, which may be smaller than they came. An absent device gets
+/// one case, to report it.
+using Subset = std::optional<Section> (*)(const Section& cell, bool is_emulated);
+std::vector<Case> matrix_on_each_device(std::string_view section_name, Subset subset = nullptr);
 
 /// These run under each kernel family of each device.
 std::vector<Case> matrix_on_each_family(std::string_view section_name);

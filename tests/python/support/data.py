@@ -1,4 +1,4 @@
-"""Seeded test data, held as torch tensors on the device under test."""
+"""Seeded test data, held as torch tensors on the device under test, or for Vulkan on the host."""
 
 import functools
 import math
@@ -23,15 +23,16 @@ def torch_dtype(dtype):
 class Data:
     def __init__(self, device, seed):
         self.device = device
+        self.torch_device = "cpu" if device == "vulkan" else device
         self.rng = np.random.default_rng(seed)
         self._cursor = int(self.rng.integers(POOL_SIZE))
 
     def normal(self, *shape, dtype="float16"):
         """A new unit-normal tensor, copied from the next slices of one pool."""
-        result = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+        result = torch.empty(shape, dtype=torch_dtype(dtype), device=self.torch_device)
         rest = result.view(-1)
         while len(rest):
-            piece = _pool(self.device)[self._cursor : self._cursor + len(rest)]
+            piece = _pool(self.torch_device)[self._cursor : self._cursor + len(rest)]
             rest[: len(piece)] = piece
             rest = rest[len(piece) :]
             self._cursor = (self._cursor + len(piece)) % POOL_SIZE
@@ -51,10 +52,10 @@ class Data:
         return self.tensor(self.rng.random(shape) < chance)
 
     def tensor(self, values, dtype=None):
-        return torch.tensor(values, dtype=torch_dtype(dtype)).to(self.device)
+        return torch.tensor(values, dtype=torch_dtype(dtype)).to(self.torch_device)
 
     def full(self, shape, value, dtype="float16"):
-        return torch.full(tuple(shape), value, dtype=torch_dtype(dtype), device=self.device)
+        return torch.full(tuple(shape), value, dtype=torch_dtype(dtype), device=self.torch_device)
 
     def nan_state(self, shape, dtype="float16"):
         """An `out=` in which whatever is left unwritten shows."""

@@ -6,18 +6,27 @@ import os
 import cascadekv as ck
 import torch
 
-DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda", "vulkan")
 REQUIRED = {name.strip() for name in os.environ.get("CASCADEKV_TEST_REQUIRE", "").split(",")} - {""}
 
 
 def takes_subset(device):
-    return device == "cpu" and os.environ.get("CASCADEKV_TEST_FULL") != "1"
+    """Whether the test data is on the host."""
+    return device != "cuda" and os.environ.get("CASCADEKV_TEST_FULL") != "1"
 
 
 @functools.cache
+def _find(device):
+    return next((found for found in ck.devices() if found.name in (device, f"{device}:0")), None)
+
+
 def kernel_families(device):
     """Empty if the device is absent."""
-    return next((found.capabilities for found in ck.devices() if found.name in (device, f"{device}:0")), ())
+    return found.capabilities if (found := _find(device)) else ()
+
+
+def is_gpu(device):
+    return bool((found := _find(device)) and found.is_gpu)
 
 
 @functools.cache

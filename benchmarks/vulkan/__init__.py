@@ -1,0 +1,1 @@
+"""The Vulkan back end beside ggml's Vulkan flash attention."""

@@ -1,0 +1,27 @@
+// The memory that a tensor with any strides takes up, and copies between it and row-major order.
+#pragma once
+
+#include <cstddef>
+
+#include "cascadekv/tensor.h"
+
+namespace cascadekv {
+
+inline std::size_t bytes_in(const Tensor& tensor) { return tensor.elements() * size_of(tensor.dtype); }
+
+/// From a tensor's lowest byte to its highest, gaps included. It must have elements.
+struct Reach {
+  explicit Reach(const Tensor& tensor);
+
+  char* begin;
+  std::size_t bytes;
+
+  /// The same tensor, where the whole reach has been put at `moved`.
+  [[nodiscard]] Tensor moved_to(void* moved, Device device, Tensor tensor) const;
+};
+
+/// Both take host tensors that have elements.
+void pack(const Tensor& source, char* packed);
+void unpack(const char* packed, const Tensor& target);
+
+}  // namespace cascadekv

@@ -1,0 +1,106 @@
+#include <cstdlib>
+#include <map>
+#include <mutex>
+
+#include "backends/vulkan/executor.h"
+#include "backends/vulkan/families.h"
+#include "backends/vulkan/operations.h"
+#include "backends/vulkan/vulkan_devices.h"
+#include "cascadekv/errors.h"
+#include "contract/text.h"
+
+namespace cascadekv::vulkan {
+namespace {
+
+/// A driver's threads must not be at work while its libraries are torn down.
+class FinishAtExit {
+ public:
+  FinishAtExit() = default;
+  FinishAtExit(const FinishAtExit&) = delete;
+  FinishAtExit& operator=(const FinishAtExit&) = delete;
+  ~FinishAtExit() {
+    if (is_forked()) return;
+    for (Gpu* gpu : gpus_) gpu->queue.try_to_finish();
+  }
+
+  void add(Gpu& gpu) {
+    const std::scoped_lock lock(mutex_);
+    gpus_.push_back(&gpu);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Gpu*> gpus_;
+};
+
+class VulkanBackend final : public Backend {
+ public:
+  explicit VulkanBackend(int index) : index_(index), card_(cards()[index]) {
+    if (!card_.lack.empty()) throw DeviceError(text("the ", card_.name, " lacks ", card_.lack));
+  }
+
+  [[nodiscard]] DeviceInfo info() const override {
+    return {{DeviceKind::vulkan, index_}, card_.description(), families_of(card_)};
+  }
+
+  std::unique_ptr<Executor> create_executor(const Heads& heads) override {
+    return make_executor(gpu(), heads);
+  }
+  void merge(const MergeArguments& arguments, Stream /*stream*/) override { vulkan::merge(gpu(), arguments); }
+  void merge_pair(const MergePairArguments& arguments, Stream /*stream*/) override {
+    vulkan::merge_pair(gpu(), arguments);
+  }
+  void append(const AppendArguments& arguments, Stream /*stream*/) override {
+    vulkan::append(gpu(), arguments);
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return gpu().memory.allocate(bytes); }
+  void copy(void* destination, const void* source, std::size_t bytes) override {
+    gpu().upload(destination, source, bytes);
+  }
+  void copy_to_host(void* destination, const void* source, std::size_t bytes) override {
+    gpu().download(destination, source, bytes);
+  }
+  std::shared_ptr<void> import_host(void* host, std::size_t bytes) override {
+    return gpu().import_host(host, bytes);
+  }
+  void* host_address(const void* memory) override { return gpu().memory.find(memory, 0).mapped(); }
+
+  void synchronize(Stream /*stream*/) override { gpu().queue.finish(); }
+  void order_streams(Stream /*earlier*/, Stream /*later*/) override {}
+
+ private:
+  /// Not in the constructor, so that listing a device does not open it.
+  Gpu& gpu() {
+    check_not_forked();
+    const std::scoped_lock lock(mutex_);
+    if (!gpu_) {
+      gpu_ = std::make_unique<Gpu>(card_);
+      static FinishAtExit at_exit;
+      at_exit.add(*gpu_);
+    }
+    return *gpu_;
+  }
+
+  int index_;
+  const Card& card_;
+  std::mutex mutex_;
+  std::unique_ptr<Gpu> gpu_;
+};
+
+}  // namespace
+
+int device_count() {
+  if (cards().empty()) throw DeviceError("the Vulkan loader found no device");
+  return static_cast<int>(cards().size());
+}
+
+Backend& open(int index) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, an array or a plan may outlive it.
+  static auto& backends = *new std::map<int, VulkanBackend>;
+  const std::scoped_lock lock(mutex);
+  return backends.try_emplace(index, index).first->second;
+}
+
+}  // namespace cascadekv::vulkan

@@ -1,0 +1,130 @@
+#include "backends/vulkan/families.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "backends/vulkan/arguments.h"
+#include "cascadekv/errors.h"
+#include "contract/text.h"
+
+namespace cascadekv::vulkan {
+namespace {
+
+constexpr int32_t kMaxMatrixDim = 256;
+constexpr int32_t kSubgroups = 4;
+
+bool allows_matrices(const Card& card) {
+  const char* forced = std::getenv("CASCADEKV_VULKAN_KERNELS");
+  const std::vector<std::string> usable = families_of(card);
+  if (forced == nullptr || *forced == '\0') return usable.size() > 1;
+  if (std::ranges::find(usable, forced) == usable.end()) {
+    throw DeviceError(text("CASCADEKV_VULKAN_KERNELS is '", forced, "', but the ", card.name, " runs ",
+                           usable.size() > 1 ? "cooperative or portable" : "portable"));
+  }
+  return forced != usable.back();
+}
+
+MachineModel model_without_tiles(const Card& card, int32_t groups_per_core, int32_t key_step) {
+  return {.workers = card.cores * (card.is_software() ? 1 : groups_per_core),
+          .key_step = key_step,
+          .bytes_per_ns = card.bytes_per_ns(),
+          .partial_bytes_per_ns = 0.6 * card.bytes_per_ns(),
+          .merge_start = 4000};
+}
+
+/// How many times as long as a discrete GPU's one core of the card takes.
+double slowness_of(const Card& card) {
+  if (card.is_software()) return 100;
+  return card.is_discrete() ? 1 : 3;
+}
+
+Kernel portable_kernel(const Card& card, const Heads& heads) {
+  const auto padded = static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(heads.dim, 64)));
+  Kernel kernel{shaders::attend_portable, model_without_tiles(card, 4, kPortableThreads), {}, 2048};
+  for (const int32_t rows : {4, 8, 16}) {
+    if (card.is_software() && rows != 8) continue;  // Each pipeline takes it seconds to compile.
+    const auto shared_bytes = static_cast<uint32_t>(rows * (4 * padded + 4 * kPortableThreads + 128) + 1024);
+    if (rows > 4 && shared_bytes > card.limits.maxComputeSharedMemorySize) break;
+    const double per_key = slowness_of(card) * (20 + 5.0 * rows) * heads.dim / 128;
+    kernel.model.tiles.push_back({rows, per_key, slowness_of(card) * 5000});
+    kernel.variants.push_back(
+        {.input_type = static_cast<int32_t>(heads.kv_dtype), .rows = rows, .padded_dim = padded});
+  }
+  return kernel;
+}
+
+/// As shaders/attend_matrices.glsl lays it out.
+uint32_t shared_bytes(const Variant& variant) {
+  const int32_t tiles = std::max(variant.rows, 2 * variant.step_keys) * (variant.padded_dim / 8 + 1);
+  const int32_t scratch = variant.rows * (variant.n / 4 + 1);
+  return 16 * (tiles + scratch + variant.threads);
+}
+
+/// Tensor cores may truncate their sums, so even a fast card carries them over in float32 now and then.
+int32_t matrix_leg_keys(const Card& card) {
+  if (card.is_software()) return 1024;
+  return card.is_discrete() ? 32768 : 8192;
+}
+
+std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
+  const Matrices& shape = *card.matrices;
+  const bool has_operands =
+      heads.dtype == DType::float16 || (heads.dtype == DType::bfloat16 && shape.has_bfloat16);
+  const bool is_stageable = heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn;
+  if (!has_operands || !is_stageable || heads.dim > kMaxMatrixDim) return std::nullopt;
+
+  const int32_t padded = round_up(heads.dim, 32);
+  Variant variant{.threads = kSubgroups * shape.lanes,
+                  .input_type = static_cast<int32_t>(heads.kv_dtype),
+                  .rows = kSubgroups * shape.m,
+                  .padded_dim = padded,
+                  .dim = heads.dim,
+                  .step_keys = 2 * shape.n,
+                  .m = shape.m,
+                  .n = shape.n,
+                  .k = shape.k,
+                  .is_software = card.is_software() ? 1 : 0};
+  if (shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) return std::nullopt;
+
+  Kernel kernel{heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16,
+                model_without_tiles(card, 2, variant.step_keys),
+                {variant, variant},
+                matrix_leg_keys(card)};
+  const double slowness = slowness_of(card);
+  kernel.model.tiles = {{shape.m, slowness * 10 * padded / 128, slowness * 3000},
+                        {variant.rows, slowness * 30 * padded / 128, slowness * 4000}};
+  return kernel;
+}
+
+}  // namespace
+
+std::vector<std::string> families_of(const Card& card) {
+  if (card.matrices) return {"cooperative", "portable"};
+  return {"portable"};
+}
+
+Variant Kernel::variant_for(size_t tile_class, const AttendArguments& arguments) const {
+  const CacheView& cache = arguments.cache;
+  const auto run_in = [&](const PagesView& view) {
+    return run_of(view.data, cache.dtype, view.page_stride, view.slot_stride, view.head_stride, cache.dim,
+                  view.quad_stride == 4 ? 0 : view.quad_stride | 4);
+  };
+  Variant variant = variants[tile_class];
+  variant.run = std::min(run_in(cache.k), run_in(cache.v));
+  if (variant.m == 0) {
+    variant.run = std::min(variant.run, 4);
+  } else {
+    const RowsView& q = arguments.q;
+    variant.run = std::min(variant.run, run_of(q.data, q.dtype, q.batch_stride, q.row_stride, q.head_stride));
+    variant.edits_scores = arguments.softcap != 0 || arguments.mask.data != nullptr ? 1 : 0;
+  }
+  return variant;
+}
+
+Kernel choose_kernel(const Card& card, const Heads& heads) {
+  std::optional<Kernel> kernel = allows_matrices(card) ? cooperative_kernel(card, heads) : std::nullopt;
+  return kernel ? std::move(*kernel) : portable_kernel(card, heads);
+}
+
+}  // namespace cascadekv::vulkan

@@ -1,0 +1,73 @@
+#include "backends/vulkan/gpu.h"
+
+#include <bit>
+#include <cstring>
+
+#include "cascadekv/errors.h"
+
+namespace cascadekv::vulkan {
+namespace {
+
+/// Large copies go through this much staging memory at a time.
+constexpr size_t kChunkBytes = size_t{8} << 20U;
+/// Less than this is quicker to copy than to import.
+constexpr size_t kSmallestImport = size_t{64} << 10U;
+
+}  // namespace
+
+Gpu::Gpu(const Card& opened)
+    : card(opened),
+      driver(card.open()),
+      pipelines(card, driver),
+      queue(card, driver, pipelines),
+      memory(card, driver, queue, Use::arrays),
+      staging_(card, driver, queue, Use::staging) {}
+
+void Gpu::upload(void* destination, const void* source, size_t bytes) {
+  const Spot target = memory.find(destination, bytes);
+  if (target.mapped() != nullptr && bytes > kChunkBytes) {
+    queue.finish();
+    std::memcpy(target.mapped(), source, bytes);
+    return;
+  }
+  for (size_t done = 0; done < bytes; done += kChunkBytes) {
+    const size_t size = std::min(kChunkBytes, bytes - done);
+    const uint64_t previous = done == 0 ? 0 : queue.flush();
+    std::shared_ptr<void> chunk = staging_.allocate(size);
+    const Spot staged = staging_.find(chunk.get(), size);
+    std::memcpy(staged.mapped(), static_cast<const std::byte*>(source) + done, size);
+    queue.copy({target.block, target.offset + done}, staged, size);
+    queue.keep_until_done(std::move(chunk));
+    if (done > 0) queue.wait(previous);
+  }
+}
+
+void Gpu::download(void* destination, const void* source, size_t bytes) {
+  const Spot origin = memory.find(source, bytes);
+  if (origin.mapped() != nullptr) {
+    queue.finish();
+    std::memcpy(destination, origin.mapped(), bytes);
+    return;
+  }
+  const std::shared_ptr<void> chunk = staging_.allocate(std::min(kChunkBytes, bytes));
+  for (size_t done = 0; done < bytes; done += kChunkBytes) {
+    const size_t size = std::min(kChunkBytes, bytes - done);
+    const Spot staged = staging_.find(chunk.get(), size);
+    queue.copy(staged, {origin.block, origin.offset + done}, size);
+    queue.finish();
+    std::memcpy(static_cast<std::byte*>(destination) + done, staged.mapped(), size);
+  }
+}
+
+std::shared_ptr<void> Gpu::import_host(void* host, size_t bytes) {
+  if (card.import_alignment == 0 || bytes < kSmallestImport) return nullptr;
+  const uint64_t skipped = std::bit_cast<uint64_t>(host) % card.import_alignment;
+  const uint64_t covered = round_up<uint64_t>(skipped + bytes, card.import_alignment);
+  if (covered > card.largest_allocation) return nullptr;
+  const std::shared_ptr<Block> block =
+      Block::import_host(card, driver, static_cast<std::byte*>(host) - skipped, covered);
+  if (!block) return nullptr;
+  return {std::bit_cast<void*>(block->address() + skipped), [this, block](void*) { queue.try_to_finish(); }};
+}
+
+}  // namespace cascadekv::vulkan

@@ -1,0 +1,29 @@
+// An open device, and the copies between it and the host.
+#pragma once
+
+#include "backends/vulkan/heap.h"
+
+namespace cascadekv::vulkan {
+
+/// Never destroyed, since arrays and plans may last until the process ends.
+class Gpu {
+ public:
+  explicit Gpu(const Card& opened);
+
+  /// Has read `source` when it returns, but waits for the device only if there is much to copy.
+  void upload(void* destination, const void* source, size_t bytes);
+  void download(void* destination, const void* source, size_t bytes);
+  /// As Backend::import_host. Releasing the memory waits for the device.
+  std::shared_ptr<void> import_host(void* host, size_t bytes);
+
+  const Card& card;
+  Driver driver;
+  Pipelines pipelines;
+  Queue queue;
+  Heap memory;
+
+ private:
+  Heap staging_;
+};
+
+}  // namespace cascadekv::vulkan

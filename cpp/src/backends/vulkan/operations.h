@@ -1,0 +1,19 @@
+// The operations that need no plan.
+#pragma once
+
+#include <vector>
+
+#include "backends/vulkan/arguments.h"
+#include "backends/vulkan/gpu.h"
+
+namespace cascadekv::vulkan {
+
+/// Adds the dispatches of a merge. They point into `block`.
+void add_merge(Gpu& gpu, const MergeArguments& arguments, MergeBlock& block,
+               std::vector<Dispatch>& dispatches);
+
+void merge(Gpu& gpu, const MergeArguments& arguments);
+void merge_pair(Gpu& gpu, const MergePairArguments& arguments);
+void append(Gpu& gpu, const AppendArguments& arguments);
+
+}  // namespace cascadekv::vulkan

@@ -1,0 +1,69 @@
+// Stores new tokens in a cache. A thread owns one quad of one head, of both K and V.
+#include "prelude.glsl"
+#include "elements.glsl"
+#include "views.glsl"
+
+layout(binding = 0, scalar) uniform Arguments {
+  PagesView k_pages;
+  PagesView v_pages;
+  HeadScales k_scale;
+  HeadScales v_scale;
+  RowsView k;
+  RowsView v;
+  IndexView slots;
+  int64_t pages;
+  int page_size;
+  int kv_heads;
+  int dim;
+  int cache_dtype;
+  uint groups_per_token;
+}
+arguments;
+
+// A GPU's division may be off by a few units, which would move a value that lies on a float8 tie. The
+// remainder of the mantissas is small, so arithmetic that wraps finds it exactly.
+float rounded_quotient(float dividend, float divisor) {
+  const float rough = dividend / divisor;
+  if (!(abs(rough) > 1e-6 && abs(rough) < 1e6)) return rough;
+  int top_exponent;
+  int bottom_exponent;
+  const float top = frexp(abs(dividend), top_exponent);
+  const float bottom = frexp(abs(divisor), bottom_exponent);
+  const int places = top < bottom ? 24 : 23;
+  const uint whole_bottom = uint(ldexp(bottom, 24));
+  const uint under = uint(ldexp(top / bottom, places)) - 8;
+  const uint rest = (uint(ldexp(top, 24)) << places) - under * whole_bottom;
+  const uint mantissa = under + (2 * rest + whole_bottom) / (2 * whole_bottom);
+  return sign(rough) * ldexp(float(mantissa), top_exponent - bottom_exponent - places);
+}
+
+void store(PagesView pages, HeadScales scales, RowsView rows, int token, int64_t page, int slot, int head, int quad) {
+  const int count = arguments.dim - 4 * quad;
+  const int dtype = arguments.cache_dtype;
+  const uint64_t source = advanced(address_in(rows, token, head), 4 * quad, kInputType);
+  const uint64_t target = advanced(address_in(pages, dtype, page, slot, head), quad * pages.quad_stride, dtype);
+  const uvec4 bits = load_quad_bits(source, kInputType, count, is_whole_quad(source, kInputType, count));
+  if (dtype == kInputType) {
+    store_quad_bits(target, kInputType, count, bits);
+    return;
+  }
+  const float scale = scale_of(scales, head);
+  vec4 values = widened(bits, kInputType);
+  [[unroll]] for (int index = 0; index < 4; ++index) values[index] = rounded_quotient(values[index], scale);
+  store_quad(target, kFloat8, count, values);
+}
+
+void main() {
+  const int token = int(group_index() / arguments.groups_per_token);
+  const uint index = group_index() % arguments.groups_per_token * kThreads + thread_index();
+  const uint quads_per_head = (arguments.dim + 3) / 4;
+  const int head = int(index / quads_per_head);
+  const int quad = int(index % quads_per_head);
+  const int64_t position = index_at(arguments.slots, token);
+  if (position < 0 || head >= arguments.kv_heads) return;
+  const int64_t page = position / arguments.page_size;
+  if (page >= arguments.pages) return;
+  const int slot = int(position - page * arguments.page_size);
+  store(arguments.k_pages, arguments.k_scale, arguments.k, token, page, slot, head, quad);
+  store(arguments.v_pages, arguments.v_scale, arguments.v, token, page, slot, head, quad);
+}

@@ -1,0 +1,3 @@
+#define Operand float16_t
+#define kOperandType kFloat16
+#include "attend_matrices.glsl"

@@ -1,0 +1,134 @@
+// Loads, stores and conversions of every dtype. A quad is four consecutive channels.
+
+// The values of DType.
+const int kFloat16 = 0;
+const int kBfloat16 = 1;
+const int kFloat32 = 2;
+const int kBool = 3;
+const int kFloat8 = 6;
+
+layout(buffer_reference, buffer_reference_align = 1) buffer Bits8 { uint8_t bits; };
+layout(buffer_reference, buffer_reference_align = 2) buffer Bits16 { uint16_t bits; };
+layout(buffer_reference, buffer_reference_align = 4) buffer Bits32 { uint bits; };
+layout(buffer_reference, buffer_reference_align = 8) buffer Bits64 { uvec2 bits; };
+layout(buffer_reference, buffer_reference_align = 16) buffer Bits128 { uvec4 bits; };
+
+int size_of(int dtype) { return dtype == kFloat32 ? 4 : dtype == kFloat16 || dtype == kBfloat16 ? 2 : 1; }
+
+uint64_t advanced(uint64_t address, int64_t elements, int dtype) {
+  return address + uint64_t(elements * size_of(dtype));
+}
+
+// Two float8 values, in the high bytes of the halves of a word, as float16 values 256 times as small.
+uint float8_pair_as_halves(uint spread) {
+  const uint magnitudes = (spread >> 1) & 0x3F803F80u;
+  const uint nans = (magnitudes + 0x00800080u) & 0x40004000u;
+  return (spread & 0x80008000u) | magnitudes | nans;
+}
+
+uvec2 float8_quad_as_halves(uint bytes) {
+  return uvec2(float8_pair_as_halves(((bytes << 8) & 0xFFFFu) | (bytes << 16)),
+               float8_pair_as_halves(((bytes >> 8) & 0xFFFFu) | (bytes & 0xFF000000u)));
+}
+
+// `bits` is a quad as it is stored, in its first one, two or four words.
+vec4 widened(uvec4 bits, int dtype) {
+  if (dtype == kFloat32) return uintBitsToFloat(bits);
+  if (dtype == kBfloat16) return uintBitsToFloat((bits.xxyy << uvec4(16, 0, 16, 0)) & 0xFFFF0000u);
+  const uvec2 halves = dtype == kFloat8 ? float8_quad_as_halves(bits.x) : bits.xy;
+  return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)) * (dtype == kFloat8 ? 256.0 : 1.0);
+}
+
+// Rounding is done in integers, because Vulkan lets a conversion truncate.
+uint without_low_bits(uint bits, int count) {
+  return (bits + (1u << (count - 1)) - 1u + ((bits >> count) & 1u)) >> count;
+}
+
+uint narrowed_magnitude(float value, int mantissa_bits, int bias) {
+  const float magnitude = abs(value);
+  if (magnitude < ldexp(1.0, 1 - bias)) return uint(roundEven(magnitude * ldexp(1.0, bias - 1 + mantissa_bits)));
+  return without_low_bits(floatBitsToUint(magnitude) - (uint(127 - bias) << 23), 23 - mantissa_bits);
+}
+
+// To nearest even. float8 saturates.
+uint narrowed(float value, int dtype) {
+  const uint bits = floatBitsToUint(value);
+  if (dtype == kFloat32) return bits;
+  if (isnan(value)) return dtype == kFloat8 ? 0x7Fu : 0x7FFFu;
+  if (dtype == kBfloat16) return without_low_bits(bits, 16);
+  if (dtype == kFloat16) return (bits >> 31 << 15) | min(narrowed_magnitude(value, 10, 15), 0x7C00u);
+  return (bits >> 31 << 7) | min(narrowed_magnitude(value, 3, 7), 0x7Eu);
+}
+
+uint load_bits(uint64_t address, int size) {
+  if (size == 4) return Bits32(address).bits;
+  return size == 2 ? uint(Bits16(address).bits) : uint(Bits8(address).bits);
+}
+
+void store_bits(uint64_t address, int size, uint bits) {
+  if (size == 4) {
+    Bits32(address).bits = bits;
+  } else if (size == 2) {
+    Bits16(address).bits = uint16_t(bits);
+  } else {
+    Bits8(address).bits = uint8_t(bits);
+  }
+}
+
+float load_float(uint64_t address, int dtype) {
+  return widened(uvec4(load_bits(address, size_of(dtype))), dtype).x;
+}
+
+void store_float(uint64_t address, float value) { Bits32(address).bits = floatBitsToUint(value); }
+
+uvec4 side_by_side(uvec4 elements, int size) {
+  if (size == 4) return elements;
+  if (size == 2) return uvec4(elements.xz | (elements.yw << 16), 0, 0);
+  return uvec4(elements.x | (elements.y << 8) | (elements.z << 16) | (elements.w << 24), 0, 0, 0);
+}
+
+bool is_whole_quad(uint64_t address, int dtype, int count) {
+  return count >= 4 && (uint(address) & uint(4 * size_of(dtype) - 1)) == 0;
+}
+
+// Unless the quad `is_whole` and aligned, only its first `count` elements are read, and the rest are 0.
+uvec4 load_quad_bits(uint64_t address, int dtype, int count, bool is_whole) {
+  const int size = size_of(dtype);
+  if (is_whole) {
+    if (size == 4) return Bits128(address).bits;
+    return size == 2 ? uvec4(Bits64(address).bits, 0, 0) : uvec4(Bits32(address).bits, 0, 0, 0);
+  }
+  uvec4 elements = uvec4(0);
+  [[unroll]] for (int index = 0; index < 4; ++index) {
+    if (index < count) elements[index] = load_bits(address + index * size, size);
+  }
+  return side_by_side(elements, size);
+}
+
+vec4 load_quad(uint64_t address, int dtype, int count) {
+  return widened(load_quad_bits(address, dtype, count, is_whole_quad(address, dtype, count)), dtype);
+}
+
+void store_quad_bits(uint64_t address, int dtype, int count, uvec4 bits) {
+  const int size = size_of(dtype);
+  if (!is_whole_quad(address, dtype, count)) {
+    for (int index = 0; index < min(count, 4); ++index) {
+      store_bits(address + index * size, size, bits[index * size >> 2] >> (8 * (index * size & 3)));
+    }
+  } else if (size == 4) {
+    Bits128(address).bits = bits;
+  } else if (size == 2) {
+    Bits64(address).bits = bits.xy;
+  } else {
+    Bits32(address).bits = bits.x;
+  }
+}
+
+// Writes the first `count` values, or all four.
+void store_quad(uint64_t address, int dtype, int count, vec4 values) {
+  uvec4 elements = floatBitsToUint(values);
+  if (dtype != kFloat32) {
+    [[unroll]] for (int index = 0; index < 4; ++index) elements[index] = narrowed(values[index], dtype);
+  }
+  store_quad_bits(address, dtype, count, side_by_side(elements, size_of(dtype)));
+}

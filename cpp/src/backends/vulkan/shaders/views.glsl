@@ -1,0 +1,64 @@
+// The views of contract/arguments.h, byte for byte. A one-byte member shares a word with padding.
+
+struct RowsView {
+  uint64_t data;
+  int64_t batch_stride;
+  int64_t row_stride;
+  int64_t head_stride;
+  int batch_rows;
+  int dtype_word;
+};
+
+int dtype_of(RowsView view) { return view.dtype_word & 0xFF; }
+
+uint64_t address_in(RowsView view, int row, int head) {
+  int64_t offset = head * view.head_stride;
+  if (view.batch_rows == 0) {
+    offset += row * view.row_stride;
+  } else {
+    offset += quotient(row, view.batch_rows) * view.batch_stride + remainder(row, view.batch_rows) * view.row_stride;
+  }
+  return advanced(view.data, offset, dtype_of(view));
+}
+
+struct PagesView {
+  uint64_t data;
+  int64_t page_stride;
+  int64_t slot_stride;
+  int64_t head_stride;
+  int64_t quad_stride;
+};
+
+uint64_t address_in(PagesView view, int dtype, int64_t page, int slot, int head) {
+  return advanced(view.data, page * view.page_stride + slot * view.slot_stride + head * view.head_stride, dtype);
+}
+
+struct HeadScales {
+  uint64_t each;
+  int stride;
+  float for_all;
+};
+
+float scale_of(HeadScales scales, int kv_head) {
+  if (scales.each == kNull) return scales.for_all;
+  return load_float(advanced(guarded(scales.each), kv_head * scales.stride, kFloat32), kFloat32);
+}
+
+struct IndexView {
+  uint64_t data;
+  int is_64_bit_word;
+  int padding;
+};
+
+int64_t index_at(IndexView view, int index) {
+  if ((view.is_64_bit_word & 0xFF) == 0) return int(Bits32(guarded(view.data) + 4ul * index).bits);
+  return int64_t(packUint2x32(Bits64(guarded(view.data) + 8ul * index).bits));
+}
+
+struct Destination {
+  RowsView values;
+  RowsView lse;
+  RowsView sinks;
+  float lse_from_log2;
+  int padding;
+};

@@ -1,0 +1,202 @@
+// What only Vulkan has: its limits, its queue and its failures. Faults are made by replacing a function in
+// the table of a device that the test opens for itself.
+#ifdef CASCADEKV_WITH_VULKAN
+
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+#include <list>
+#include <tuple>
+
+#include "backends/vulkan/gpu.h"
+#include "backends/vulkan/launches.h"
+#include "plan/planner.h"
+#include "support/accuracy.h"
+#include "support/device_test.h"
+#include "support/problem.h"
+
+namespace cascadekv::test {
+namespace {
+
+using vulkan::Card;
+using vulkan::Gpu;
+
+constexpr HeadShape kHeads{8, 2, 64, DType::float16};
+
+class Vulkan : public DeviceTest {
+ protected:
+  [[nodiscard]] const Card& card() const { return vulkan::cards()[device.index]; }
+  /// Like the library's own, it is never destroyed.
+  [[nodiscard]] Gpu& spare_gpu() const {
+    static auto& opened = *new std::list<Gpu>;
+    return opened.emplace_back(card());
+  }
+};
+
+std::vector<Case> on_vulkan() {
+  std::vector<Case> cases = on_each_family();
+  std::erase_if(cases, [](const Case& test) { return test.device != "vulkan"; });
+  return cases;
+}
+
+CASCADEKV_INSTANTIATE(Small, Vulkan, on_vulkan());
+
+template <typename Exception, typename Work>
+std::string message_of(Work work) {
+  try {
+    work();
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+#define EXPECT_SAYS(message, words) EXPECT_PRED_FORMAT2(testing::IsSubstring, words, message)
+
+TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
+  std::ignore = Array({1}, DType::float32, device);
+  if (const char* width = std::getenv("LP_NATIVE_VECTOR_WIDTH"); width != nullptr && card().is_software()) {
+    EXPECT_EQ(card().subgroup_size, std::stoi(width) / 32);
+  }
+  std::ifstream maps("/proc/self/maps");
+  const bool has_layer =
+      std::string(std::istreambuf_iterator(maps), {}).find("khronos_validation") != std::string::npos;
+  EXPECT_TRUE(has_layer || std::getenv("VK_INSTANCE_LAYERS") == nullptr)
+      << "the validation layer is not installed";
+}
+
+TEST_P(Vulkan, ReadsAndWritesTheLastPageOfAPoolPastTheBindingRange) {
+  constexpr int64_t kPageBytes = int64_t{16} * 2 * 64 * 2;
+  const auto wanted = static_cast<uint64_t>(1.1 * card().limits.maxStorageBufferRange);
+  const auto pages = static_cast<int32_t>(std::min(wanted, card().largest_allocation) / kPageBytes);
+  const Buffer pool(Array({pages, 16, 2, 64}, DType::float16, device));
+  const Problem problem = Problem::normal(dense_scenario(16, 3), kHeads, random);
+  // K goes in the last page. V is the same pool one page back.
+  const Tensor k = pool.slice(0, 1, pages);
+  const Tensor v = pool.slice(0, 0, pages - 1);
+  Values slots;
+  for (int slot = 0; slot < 16; ++slot) slots.push_back(16.0 * (pages - 2) + slot);
+  const Problem placed = problem.on(device);
+  append_kv(k, v, select(placed.k, 0, 0), select(placed.v, 0, 0),
+            array_of(slots, {16}, DType::int64, device));
+  EXPECT_TRUE(same_bits(select(pool, 0, pages - 1), problem.k));
+
+  Scenario scenario = problem.scenario;
+  scenario.tables[0].indices = {pages - 2};
+  const Result result = placed.blank_result();
+  paged_attention(placed.q, k, v, scenario.batch(), result.output());
+  EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_vector(kHeads.dtype, kHeads.head_dim)));
+}
+
+TEST_P(Vulkan, AnArrayPastTheAllocationLimitIsRefusedByName) {
+  const auto bytes =
+      static_cast<int64_t>(std::min<uint64_t>(card().largest_allocation, uint64_t{1} << 60U) + 1);
+  if (static_cast<uint64_t>(bytes) <= card().largest_allocation) GTEST_SKIP() << "the driver states no limit";
+  EXPECT_SAYS(message_of<MemoryError>([&] { Array({bytes}, DType::boolean, device); }),
+              "maxMemoryAllocationSize");
+}
+
+TEST_P(Vulkan, ATaskOfSeveralLegsKeepsItsState) {
+  const int32_t leg = vulkan::choose_kernel(card(), {8, 2, 64, DType::float16, DType::float16}).leg_keys;
+  Scenario scenario = shared_prefix(0, {2 * leg + 5, leg, 7, leg + 1}, 2, 16, random);
+  scenario.options = {.causal = true, .num_splits = 1};
+  const Problem problem = Problem::normal(scenario, kHeads, random);
+  EXPECT_TRUE(matches(problem.on(device).run_paged(), problem.oracle(), Bound::per_element(kHeads.dtype)));
+}
+
+TEST_P(Vulkan, AVeryLongPrefillIsCutIntoShortDispatches) {
+  constexpr int32_t kTokens = 1 << 18;
+  const Heads heads{8, 2, 128, DType::float16, DType::float16};
+  const vulkan::Kernel kernel = vulkan::choose_kernel(card(), heads);
+  const Scenario scenario = dense_scenario(kTokens, kTokens);
+  Schedule schedule =
+      planner::make_plan(scenario.batch(), {.causal = true}, heads, kernel.model, {}).schedule;
+  const vulkan::Launches launches = vulkan::make_launches(card(), kernel, heads.dim, schedule);
+
+  const ScheduleView view = schedule.view();
+  std::vector<int32_t> legs_run(view.tasks, 0);
+  for (const vulkan::Launch& launch : launches.list) {
+    ASSERT_TRUE(launch.time <= vulkan::kLongestSubmission ||
+                std::cmp_less_equal(launch.tasks, kernel.model.workers));
+    for (uint32_t task = launch.part.first_group; task < launch.part.first_group + launch.tasks; ++task) {
+      ASSERT_EQ(legs_run.at(task)++, launch.part.leg);
+    }
+  }
+  for (int32_t task = 0; task < view.tasks; ++task) {
+    const WorkItem item = view.task(task).item;
+    ASSERT_GE(legs_run[task] * kernel.leg_keys, item.key_end - item.key_begin);
+  }
+  EXPECT_LE(launches.carry_bytes, 64 << 20);
+}
+
+TEST_P(Vulkan, WorkPastTheBudgetGoesInAnotherSubmission) {
+  Gpu& gpu = spare_gpu();
+  const std::array<std::byte, vulkan::Queue::kArgumentBytes> arguments{};
+  const vulkan::Dispatch idle{
+      gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 0.4 * vulkan::kLongestSubmission};
+  gpu.queue.dispatch(std::vector(100, idle));
+  EXPECT_EQ(gpu.queue.flush(), 50);
+  gpu.queue.finish();
+}
+
+TEST_P(Vulkan, ALostDeviceIsAnErrorFromThenOn) {
+  Gpu& gpu = spare_gpu();
+  const std::shared_ptr<void> memory = gpu.memory.allocate(4);
+  int32_t value = 0;
+  const PFN_vkQueueSubmit working = gpu.driver.vkQueueSubmit;
+  gpu.driver.vkQueueSubmit = [](VkQueue, uint32_t, const VkSubmitInfo*, VkFence) {
+    return VK_ERROR_DEVICE_LOST;
+  };
+  gpu.upload(memory.get(), &value, 4);
+  EXPECT_SAYS(message_of<DeviceError>([&] { gpu.download(&value, memory.get(), 4); }), "the device was lost");
+  gpu.driver.vkQueueSubmit = working;
+  EXPECT_SAYS(message_of<DeviceError>([&] { gpu.upload(memory.get(), &value, 4); }), "the device was lost");
+}
+
+TEST_P(Vulkan, AFailedAllocationLeavesTheDeviceUsable) {
+  Gpu& gpu = spare_gpu();
+  const PFN_vkAllocateMemory working = gpu.driver.vkAllocateMemory;
+  gpu.driver.vkAllocateMemory = [](VkDevice, const VkMemoryAllocateInfo*, const VkAllocationCallbacks*,
+                                   VkDeviceMemory*) { return VK_ERROR_OUT_OF_DEVICE_MEMORY; };
+  EXPECT_SAYS(message_of<MemoryError>([&] { gpu.memory.allocate(4); }), "the device is out of memory");
+  gpu.driver.vkAllocateMemory = working;
+  const std::shared_ptr<void> memory = gpu.memory.allocate(4);
+  int32_t value = 7;
+  gpu.upload(memory.get(), &value, 4);
+  value = 0;
+  gpu.download(&value, memory.get(), 4);
+  EXPECT_EQ(value, 7);
+}
+
+TEST_P(Vulkan, ArraysNeverOverlapHoweverTheyComeAndGo) {
+  std::vector<std::pair<Buffer, Buffer>> live;
+  for (int round = 0; round < 200; ++round) {
+    const Buffer host = filled(
+        round, {random.pick({1, 63, 5000, 300'000, 4'500'000 * (round % 20 == 0 ? 1 : 0)})}, DType::float32);
+    live.emplace_back(host, copy_to(host, device));
+    if (random.chance(0.8))
+      live.erase(live.begin() + random.between(0, static_cast<int32_t>(live.size()) - 1));
+  }
+  for (const auto& [host, resident] : live) EXPECT_TRUE(host.elements() == 0 || same_bits(host, resident));
+}
+
+TEST_P(Vulkan, HostTensorsNeedTheDeviceToBeNamed) {
+  // The pages are large enough to be imported, and the rest is copied.
+  const Problem problem = Problem::normal(shared_prefix(512, {3, 40}, 2, 16, random), kHeads, random);
+  const Problem placed = problem.on(device);
+  for (const Buffer& k : {problem.k, placed.k}) {
+    const Result result = problem.blank_result();
+    paged_attention(problem.q, k, problem.v, problem.scenario.batch(), result.output(), {}, {}, {device});
+    EXPECT_TRUE(same_bits(result.out, placed.run_paged().out));
+  }
+  EXPECT_THROW(paged_attention(problem.q, placed.k, placed.v, problem.scenario.batch(),
+                               problem.blank_result().output()),
+               ValueError);
+}
+
+}  // namespace
+}  // namespace cascadekv::test
+
+#endif
