@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import modes
 from benchmarks.__main__ import main
 from benchmarks.cell import Cell
 from benchmarks.contest import Contest, Entry, fastest
@@ -65,6 +66,15 @@ def test_sixteen_bit_cells_are_held_to_the_amx_rate(small_run, monkeypatch):
     wide, narrow = results.parts["cells"][:2]
     assert wide.floor_us == pytest.approx(4 * narrow.floor_us)
     assert "1 GFLOP/s (4 in 16 bits)" in markdown(results)
+
+
+def test_modes_are_checked_and_timed(tmp_path, capsys):
+    file = tmp_path / "workloads.json"
+    file.write_text(json.dumps(SMALL_WORKLOADS))
+    assert modes.main(["--device", "cpu", "--workloads", str(file), "--cells", "tree"]) == 0
+    name, *figures = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert name == "tree"
+    assert [float(figure) > 0 for figure in figures] == [True] * 5
 
 
 def test_listed_cells():
