@@ -105,7 +105,6 @@ IndexView Call::indices(Argument argument, const Axes& axes) const {
 }
 
 const Tensor& Call::place_host_array(const Tensor& tensor, bool is_written) const {
-  if (tensor.elements() == 0) return tensor;
   if (!host_arrays_) host_arrays_ = std::make_unique<HostArrays>(device_);
   try {
     return host_arrays_->place(tensor, is_written);

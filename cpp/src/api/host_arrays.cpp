@@ -22,6 +22,7 @@ const Tensor& HostArrays::place(const Tensor& host, bool is_written) {
 }
 
 HostArrays::Guest HostArrays::admit(const Tensor& host) const {
+  if (host.elements() == 0) return {host, host, nullptr, Way::empty};
   Backend& backend = backend_for(device_);
   const Reach reach(host);
   const size_t bytes = bytes_in(host);
@@ -51,7 +52,7 @@ void HostArrays::finish() {
     } else if (guest.is_written && guest.way == Way::mirrored) {
       const Reach reach(guest.host);
       backend.copy_to_host(reach.begin, guest.memory.get(), reach.bytes);
-    } else if (guest.is_written) {
+    } else if (guest.is_written && guest.way == Way::packed) {
       std::vector<char> packed(bytes_in(guest.host));
       backend.copy_to_host(packed.data(), guest.memory.get(), packed.size());
       unpack(packed.data(), guest.host);

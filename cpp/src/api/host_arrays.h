@@ -19,7 +19,7 @@ class HostArrays {
   void finish();
 
  private:
-  enum class Way : std::uint8_t { imported, mirrored, packed };
+  enum class Way : std::uint8_t { empty, imported, mirrored, packed };
 
   struct Guest {
     Tensor host;

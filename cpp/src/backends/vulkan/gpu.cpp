@@ -62,7 +62,7 @@ void Gpu::download(void* destination, const void* source, size_t bytes) {
 std::shared_ptr<void> Gpu::import_host(void* host, size_t bytes) {
   if (card.import_alignment == 0 || bytes < kSmallestImport) return nullptr;
   const uint64_t skipped = std::bit_cast<uint64_t>(host) % card.import_alignment;
-  const uint64_t covered = round_up<uint64_t>(skipped + bytes, card.import_alignment);
+  const auto covered = round_up<uint64_t>(skipped + bytes, card.import_alignment);
   if (covered > card.largest_allocation) return nullptr;
   const std::shared_ptr<Block> block =
       Block::import_host(card, driver, static_cast<std::byte*>(host) - skipped, covered);

@@ -21,11 +21,10 @@ class Cutter {
 
   Launches run() {
     group_items();
-    // Tasks [begin, end) of one pipeline gather until they fill a dispatch.
+    // Consecutive tasks of one pipeline gather until they fill a dispatch.
     Launch open{};
     int32_t legs = 0;
-    for (size_t index = 0; index < items_.size(); ++index) {
-      const WorkItem& item = items_[index];
+    for (const WorkItem& item : items_) {
       const size_t tile_class = class_of(item);
       const double time = time_of(item);
       if (open.tasks > 0 && pipeline_of(tile_class) != open.tile_class) close(open, legs);

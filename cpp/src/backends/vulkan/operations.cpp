@@ -81,8 +81,7 @@ void merge(Gpu& gpu, const MergeArguments& arguments) {
 }
 
 void merge_pair(Gpu& gpu, const MergePairArguments& arguments) {
-  const int64_t groups_per_row =
-      ceil_div<int64_t>(arguments.heads, kPortableThreads / quads_in(arguments.dim));
+  const auto groups_per_row = ceil_div<int64_t>(arguments.heads, kPortableThreads / quads_in(arguments.dim));
   const MergePairBlock block{.a = arguments.a,
                              .b = arguments.b,
                              .row_mask = arguments.row_mask,
@@ -99,7 +98,7 @@ void merge_pair(Gpu& gpu, const MergePairArguments& arguments) {
 
 void append(Gpu& gpu, const AppendArguments& arguments) {
   const CacheView& cache = arguments.cache;
-  const int64_t groups_per_token = ceil_div<int64_t>(quads_in(cache.dim) * cache.kv_heads, kPortableThreads);
+  const auto groups_per_token = ceil_div<int64_t>(quads_in(cache.dim) * cache.kv_heads, kPortableThreads);
   const AppendBlock block{.k_pages = cache.k,
                           .v_pages = cache.v,
                           .k_scale = cache.k_scale,
