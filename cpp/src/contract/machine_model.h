@@ -24,8 +24,14 @@ struct MachineModel {
   int32_t key_alignment = 1;
   double bytes_per_ns = 1;          ///< Memory bandwidth, of all workers together.
   double partial_bytes_per_ns = 1;  ///< How fast they write partial states and merge them.
-  double merge_start = 0;           ///< The fixed cost of having anything to merge.
-  double unevenness = 0;            ///< By what fraction one worker may be slower than the rest.
+  double reread_cost =
+      0.25;                ///< What a token found in a cache takes of the bandwidth, beside one from memory.
+  double merge_start = 0;  ///< The fixed cost of having anything to merge.
+  int32_t small_merge_rows = 0;  ///< A merge of no more rows has this fixed cost instead:
+  double small_merge_start = 0;
+  double unevenness = 0;   ///< By what fraction one worker may be slower than the rest.
+  double top_speedup = 1;  ///< How many even shares of the bandwidth a worker takes once others are idle.
+  int32_t pieces_per_worker = 4;  ///< The finest cut of one worker's share that is worth trying.
 
   [[nodiscard]] int32_t widest_tile() const { return tiles.back().rows; }
   [[nodiscard]] const TileClass& tile_for(int32_t rows) const {

@@ -12,9 +12,6 @@ constexpr double kTilesPerRow = 32;
 /// Partial states are large. Every row gets room for two, and every request for a deep tree.
 constexpr double kStatesPerRow = 2;
 constexpr double kStatesPerRequest = 8;
-/// Splitting for balance makes up to about this many tasks for each worker.
-constexpr double kTasksPerWorker = 4;
-constexpr double kTasksPerUnevenWorker = 32;
 constexpr int64_t kMostForcedSplits = 64;
 
 int64_t entries_in(const PageTable& table) {
@@ -61,8 +58,7 @@ ScheduleSize room_for(const Capacity& capacity, const Batch& first, const Reques
     slots += std::min(kMostFixedPieces * rows, tokens / kFixedKeysPerQuery);
   } else {
     const MachineModel& machine = costs.machine();
-    const double tasks =
-        (machine.unevenness == 0 ? kTasksPerWorker : kTasksPerUnevenWorker) * machine.workers;
+    const double tasks = 2.0 * machine.pieces_per_worker * machine.workers;  // Equal cuts may halve a piece.
     const int32_t tasks_per_item = machine.tiles.front().spans_heads ? 1 : costs.slicing().count;
     slots +=
         tasks * std::min<double>(costs.queries_per_tile(), rows) / tasks_per_item + tokens / kKeysInOneSum;

@@ -51,7 +51,7 @@ Candidate choose(const Forest& forest, bool may_fold, const Requests& requests, 
     if (other.splitting.time < best.splitting.time) best = std::move(other);
   };
   if (unshared_lower_bound(requests, costs) < best.splitting.time) {
-    consider(fold_all(forest));
+    consider(fold_all(forest, costs));
     consider(keep_all(forest));
   }
   return best;
@@ -192,9 +192,9 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
 
   check_capacity(*options.capacity, batch, requests);
   if (!room) room = room_for(*options.capacity, batch, requests, options, costs);
-  // Each way needs less room than the one before it. The last needs no partial state for an ordinary table.
-  const std::array<std::pair<Share, std::optional<int64_t>>, 3> ways{
-      {{share, options.num_splits}, {Share::off, options.num_splits}, {Share::off, 1}}};
+  // Later ways are slower and need less room. The last needs no partial state for an ordinary table.
+  const std::array<std::pair<Share, std::optional<int64_t>>, 4> ways{
+      {{share, options.num_splits}, {share, 1}, {Share::off, options.num_splits}, {Share::off, 1}}};
   for (const auto& [sharing, num_splits] : std::span(ways).first(heads.is_invariant ? 1 : ways.size())) {
     Planned planned = plan_as(sharing, num_splits, batch, requests, heads, costs);
     planned.room = room;

@@ -3,12 +3,9 @@
 namespace cascadekv::planner {
 namespace {
 
-/// What a token found in a cache takes of the bandwidth, beside one from memory.
-constexpr double kRereadCost = 0.25;
-
 /// Walks from the roots down. `should_fold(index, keys)` is asked for each node with visible keys.
 template <typename ShouldFold>
-std::vector<Segment> select_segments(const Forest& forest, ShouldFold should_fold) {
+std::vector<Segment> select_segments(const Forest& forest, double reread_cost, ShouldFold should_fold) {
   std::vector<Segment> segments;
   segments.reserve(forest.nodes.size());
   std::vector<Segment> folded(forest.nodes.size());  // What each node hands down; no keys if it is kept.
@@ -20,7 +17,7 @@ std::vector<Segment> select_segments(const Forest& forest, ShouldFold should_fol
       const Segment& above = folded[node.parent];
       segment.keys = node.seen_from(above.keys.begin);
       const double share = static_cast<double>(node.queries) / forest.nodes[node.parent].queries;
-      segment.fetched += above.fetched * (share + kRereadCost * (1 - share));
+      segment.fetched += above.fetched * (share + reread_cost * (1 - share));
     }
     if (segment.keys.empty()) continue;
     if (node.members.size() > 1 && should_fold(index, segment.keys)) {
@@ -42,11 +39,11 @@ struct Family {
 }  // namespace
 
 std::vector<Segment> keep_all(const Forest& forest) {
-  return select_segments(forest, [](int32_t, Interval) { return false; });
+  return select_segments(forest, 0, [](int32_t, Interval) { return false; });
 }
 
-std::vector<Segment> fold_all(const Forest& forest) {
-  return select_segments(forest, [](int32_t, Interval) { return true; });
+std::vector<Segment> fold_all(const Forest& forest, const Costs& costs) {
+  return select_segments(forest, costs.machine().reread_cost, [](int32_t, Interval) { return true; });
 }
 
 std::vector<Segment> fold_where_cheaper(const Forest& forest, const Costs& costs) {
@@ -67,7 +64,7 @@ std::vector<Segment> fold_where_cheaper(const Forest& forest, const Costs& costs
   // Down a chain that sheds a few requests at each node, every single fold looks cheap. So the largest
   // child inherits what folding has cost so far, and a pass is made once that would have paid for it.
   std::vector<double> spent(forest.nodes.size(), 0.0);
-  return select_segments(forest, [&](int32_t index, Interval keys) {
+  return select_segments(forest, costs.machine().reread_cost, [&](int32_t index, Interval keys) {
     const Node& node = forest.nodes[index];
     const Family& family = families[index];
     const double rereading = (family.per_key - costs.per_key(node.queries)) * keys.size() + family.new_passes;

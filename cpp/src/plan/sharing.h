@@ -23,6 +23,6 @@ std::vector<Segment> keep_all(const Forest& forest);
 std::vector<Segment> fold_where_cheaper(const Forest& forest, const Costs& costs);
 
 /// A segment for every request. Needs a forest from find_forest.
-std::vector<Segment> fold_all(const Forest& forest);
+std::vector<Segment> fold_all(const Forest& forest, const Costs& costs);
 
 }  // namespace cascadekv::planner

@@ -14,8 +14,6 @@ namespace {
 
 /// The piece sizes to try, as multiples of one worker's share of all the work.
 constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27, 0.13, 0.065};
-/// So many of the last are only for workers of uneven speed.
-constexpr size_t kFineShares = 2;
 /// A prediction this near to perfect balance ends the search.
 constexpr double kGoodEnough = 1.02;
 constexpr int64_t kShortestFixedPiece = 512;
@@ -29,6 +27,7 @@ struct Load {
   double per_task;    // The fixed cost.
   double per_step;    // Arithmetic, or after share_bandwidth the wait for memory if that is longer.
   double fetch_step;  // The wait for memory when all workers stream.
+  double hurry = 1;   // What is left of per_step once other workers are idle.
   int32_t alike = 1;  // How many tiles this stands for.
 
   [[nodiscard]] double cost(int32_t piece_steps) const { return per_task + per_step * piece_steps; }
@@ -86,7 +85,7 @@ Load load_of(const Tile& tile, int32_t rows, const Costs& costs) {
           .tasks = tasks,
           .per_task = kind.per_task * slices,
           .per_step = kind.per_key * machine.key_step * slices,
-          .fetch_step = costs.per_fetch() * tile.fetched * machine.key_step / tasks};
+          .fetch_step = costs.per_fetch() * tile.fetched * tile.keys.size() / steps / tasks};
 }
 
 std::vector<Load> distinct(std::vector<Load> loads) {
@@ -125,14 +124,18 @@ double bandwidth_price(const std::vector<Load>& loads) {
   return price;
 }
 
-void share_bandwidth(std::vector<Load>& loads, double price) {
-  for (Load& load : loads) load.per_step = std::max(load.per_step, price * load.fetch_step);
+void share_bandwidth(std::vector<Load>& loads, double price, const MachineModel& machine) {
+  for (Load& load : loads) {
+    const double alone = std::max(load.per_step, load.fetch_step / machine.top_speedup);
+    load.per_step = std::max(load.per_step, price * load.fetch_step);
+    load.hurry = std::min(1.0, alone / load.per_step);
+  }
 }
 
 class Search {
  public:
-  Search(std::vector<Load> loads, bool merges_anyway, const Costs& costs)
-      : loads_(std::move(loads)), merges_anyway_(merges_anyway), costs_(costs) {}
+  Search(std::vector<Load> loads, int32_t rows, bool merges_anyway, const Costs& costs)
+      : loads_(std::move(loads)), rows_(rows), merges_anyway_(merges_anyway), costs_(costs) {}
 
   /// The best policy and its predicted time.
   std::pair<Policy, double> run() {
@@ -144,9 +147,8 @@ class Search {
     for (const Load& load : loads_) longest = std::max(longest, load.cost(load.steps));
 
     std::pair<Policy, double> best{{}, predict({})};
-    const bool is_even = costs_.machine().unevenness == 0;
-    for (const double multiple : std::span(kShares).first(kShares.size() - (is_even ? kFineShares : 0))) {
-      if (best.second <= kGoodEnough * perfect) break;
+    for (const double multiple : kShares) {
+      if (best.second <= kGoodEnough * perfect || multiple * costs_.machine().pieces_per_worker < 1) break;
       if (multiple * share >= longest) continue;
       for (const bool equal : {true, false}) {
         const Policy policy{multiple * share, equal};
@@ -160,31 +162,47 @@ class Search {
  private:
   double predict(const Policy& policy) {
     tasks_.clear();
+    double work = 0;
+    double longest = 0;
+    double longest_hurried = 0;
+    const auto add = [&](const Load& load, int32_t steps, int32_t count) {
+      if (count == 0) return;
+      tasks_.push_back({load.cost(steps), int64_t{load.tasks} * load.alike * count});
+      work += load.cost(steps) * load.all_tasks() * count;
+      longest = std::max(longest, load.cost(steps));
+      longest_hurried = std::max(longest_hurried, load.cost(steps) * load.hurry);
+    };
     for (const Load& load : loads_) {
       const Cut pieces = cut(load, policy);
-      const int64_t tasks = int64_t{load.tasks} * load.alike;
-      if (pieces.long_count > 0) tasks_.push_back({load.cost(pieces.long_steps), tasks * pieces.long_count});
-      if (pieces.short_count > 0)
-        tasks_.push_back({load.cost(pieces.short_steps), tasks * pieces.short_count});
+      add(load, pieces.long_steps, pieces.long_count);
+      add(load, pieces.short_steps, pieces.short_count);
     }
-    // The others cannot help a slow worker with the task that it has begun.
-    double longest = 0;
-    for (const EqualTasks& tasks : tasks_) longest = std::max(longest, tasks.cost);
+    // The others cannot help a slow worker with the task that it has begun, but they leave it their
+    // bandwidth.
     const MachineModel& machine = costs_.machine();
-    return predict_makespan(tasks_, machine.workers) + machine.unevenness * longest + merge_time(policy);
+    const double last_end = predict_makespan(tasks_, machine.workers) + machine.unevenness * longest;
+    const double even_end = work / machine.workers;
+    const double hurry = longest == 0 ? 1 : longest_hurried / longest;
+    return even_end + hurry * (last_end - even_end) + merge_time(policy);
   }
 
   [[nodiscard]] double merge_time(const Policy& policy) const {
     double partials = 0;
+    double queries = 0;
     for (const Load& load : loads_) {
       const int32_t parts = cut(load, policy).parts();
-      if (parts > 1 || merges_anyway_) partials += static_cast<double>(parts) * load.queries * load.alike;
+      if (parts == 1 && !merges_anyway_) continue;
+      queries += static_cast<double>(load.queries) * load.alike;
+      partials += static_cast<double>(parts) * load.queries * load.alike;
     }
     const MachineModel& machine = costs_.machine();
-    return partials == 0 ? 0 : machine.merge_start + partials * costs_.per_partial() / machine.workers;
+    const bool is_small = std::min<double>(queries, rows_) <= machine.small_merge_rows;
+    const double start = is_small ? machine.small_merge_start : machine.merge_start;
+    return partials == 0 ? 0 : start + partials * costs_.per_partial() / machine.workers;
   }
 
   std::vector<Load> loads_;
+  int32_t rows_;
   bool merges_anyway_;
   const Costs& costs_;
   std::vector<EqualTasks> tasks_;
@@ -213,9 +231,9 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   for (const Tile& tile : tiling.tiles) loads.push_back(load_of(tile, rows, costs));
   std::vector<Load> kinds = distinct(loads);
   const double price = bandwidth_price(kinds);
-  share_bandwidth(kinds, price);
-  share_bandwidth(loads, price);
-  const auto [policy, time] = Search(std::move(kinds), std::ssize(tiling.queries) > rows, costs).run();
+  share_bandwidth(kinds, price, machine);
+  share_bandwidth(loads, price, machine);
+  const auto [policy, time] = Search(std::move(kinds), rows, std::ssize(tiling.queries) > rows, costs).run();
 
   Splitting splitting{.pieces = {}, .time = time};
   splitting.pieces.reserve(loads.size());

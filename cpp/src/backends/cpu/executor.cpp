@@ -32,6 +32,7 @@ MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
   model.partial_bytes_per_ns = 6.0 * model.workers;
   // Some cores are smaller than others, or shared with another thread or guest.
   model.unevenness = model.workers > 1 ? 0.25 : 0;
+  model.pieces_per_worker = 16;
   model.merge_start = kWorthSharing / 2;  // Splitting a lone item also means waking the other threads.
   return model;
 }
