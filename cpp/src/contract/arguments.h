@@ -18,8 +18,8 @@ struct RowsView {
   DType dtype = DType::float32;
 
   [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t offset(int32_t row, int32_t head) const {
-    if (batch_rows == 0) return row * row_stride + head * head_stride;
-    return row / batch_rows * batch_stride + row % batch_rows * row_stride + head * head_stride;
+    const auto [batch, within] = batch_rows == 0 ? Division{0, row} : divide(row, batch_rows);
+    return batch * batch_stride + within * row_stride + head * head_stride;
   }
 };
 
@@ -171,6 +171,7 @@ struct AppendArguments {
   RowsView v;
   IndexView slots;
   int32_t tokens = 0;
+  bool has_host_slots = false;  ///< They are read before the call returns. Only the CPU and CUDA take these.
 };
 
 }  // namespace cascadekv

@@ -25,6 +25,18 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 /// An additive mask at or below this hides its key.
 inline constexpr float kHiddenBias = -1e38F;
 
+struct Division {
+  int32_t quotient;
+  int32_t remainder;
+};
+
+/// Of numbers that are not negative, which takes a GPU far less code.
+CASCADEKV_HOST_DEVICE constexpr Division divide(int32_t value, int32_t divisor) {
+  const auto quotient =
+      static_cast<int32_t>(static_cast<std::uint32_t>(value) / static_cast<std::uint32_t>(divisor));
+  return {quotient, value - quotient * divisor};
+}
+
 template <typename Int>
 CASCADEKV_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;

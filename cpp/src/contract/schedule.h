@@ -79,8 +79,8 @@ struct HeadSlicing {
         count(heads.kv_heads * per_group) {}
 
   CASCADEKV_HOST_DEVICE HeadSlice operator[](int32_t index) const {
-    const int32_t kv_head = index / per_group;
-    const int32_t skipped = index % per_group * width;
+    const auto [kv_head, part] = divide(index, per_group);
+    const int32_t skipped = part * width;
     return {kv_head, kv_head * group + skipped, group - skipped < width ? group - skipped : width};
   }
 };
@@ -103,10 +103,9 @@ struct ScheduleView {
 
   /// Workers take tasks in the order of `index`.
   [[nodiscard]] CASCADEKV_HOST_DEVICE Task task(int32_t index) const {
-    const WorkItem nearby = items[index / slicing.count];
-    const int32_t in_band = index - nearby.band_begin * slicing.count;
-    if (nearby.band_size == 1) return {nearby, slicing[in_band]};
-    return {items[nearby.band_begin + in_band % nearby.band_size], slicing[in_band / nearby.band_size]};
+    const WorkItem nearby = items[divide(index, slicing.count).quotient];
+    const auto [slice, member] = divide(index - nearby.band_begin * slicing.count, nearby.band_size);
+    return {nearby.band_size == 1 ? nearby : items[nearby.band_begin + member], slicing[slice]};
   }
 };
 

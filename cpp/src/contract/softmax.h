@@ -20,6 +20,15 @@ CASCADEKV_HOST_DEVICE inline float add_bias(float score, float bias) {
   return bias <= kHiddenBias ? -kInfinity : score + bias;
 }
 
+/// On a GPU this is one instruction, whose error is within 2^-22 plus the rounding of its result.
+CASCADEKV_HOST_DEVICE inline float quick_log2(float value) {
+#ifdef __CUDA_ARCH__
+  return __log2f(value);
+#else
+  return log2f(value);
+#endif
+}
+
 struct Normalizer {
   float factor;  ///< Turns the weighted sum of values into the output.
   float lse;
@@ -28,12 +37,12 @@ struct Normalizer {
 /// Finishes a row whose weights 2^(score - shift) add up to `total`. NaN passes through.
 CASCADEKV_HOST_DEVICE inline Normalizer normalize(float shift, float total, float sink = -kInfinity) {
   if (total == 0.0F) return {0.0F, sink};
-  const float lse = shift + log2f(total);
+  const float lse = shift + quick_log2(total);
   if (sink == -kInfinity) return {1.0F / total, lse};
   const float peak = fmaxf(lse, sink);
   const float keys = exp2f(lse - peak);
   const float both = keys + exp2f(sink - peak);
-  return {keys / (both * total), peak + log2f(both)};
+  return {keys / (both * total), peak + quick_log2(both)};
 }
 
 }  // namespace cascadekv

@@ -25,6 +25,9 @@ Launcher launcher_for(Family family, int dim) {
   }
 }
 
+/// Tiles are filled 16 bytes at a time.
+int elements_in_chunk(DType dtype) { return 16 / size_of(dtype); }
+
 int tile_rows(Family family) {
   switch (family) {
     case Family::hopper: return hopper::kTileRows;
@@ -61,26 +64,35 @@ Family choose_family(const Card& card, const Heads& heads) {
     }
     family = *named;
   }
-  const bool suits_tensor_cores = heads.dtype != DType::float32 && heads.kv_dtype == heads.dtype &&
-                                  heads.dim % 8 == 0 && heads.dim <= kMaxTensorCoreDim;
+  const bool is_widened = heads.kv_dtype == DType::float8_e4m3fn;
+  const bool suits_tensor_cores =
+      heads.dtype != DType::float32 && (heads.kv_dtype == heads.dtype || is_widened) &&
+      heads.dim % elements_in_chunk(heads.kv_dtype) == 0 && heads.dim <= kMaxTensorCoreDim;
   return suits_tensor_cores ? family : Family::general;
 }
 
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
-  MachineModel model;
+  MachineModel model;  // Measured on an H100.
   model.bytes_per_ns = card.bytes_per_ns;
   model.partial_bytes_per_ns = 0.6 * card.bytes_per_ns;
-  model.merge_start = 1500;
+  model.reread_cost = 0.5;
+  model.merge_start = 3000;
+  model.unevenness = 0.15;
+  model.top_speedup = 3;
   const int padded = padded_dim(heads.dim);
   const double width = padded / 128.0;
   if (family == Family::hopper) {
-    // Measured on the chip. At dim 64 the softmax, which does not shrink with the dim, sets the pace.
-    const double softmax_share = padded == 64 ? 1.4 : 1;
-    model.tiles = {{hopper::kGroupRows, 10 * width * softmax_share, 400},
-                   {hopper::kTileRows, 13 * width * softmax_share, 3000}};
+    // At dim 64 the softmax, which does not shrink with the dim, sets the pace. With float8, widening does.
+    const double work = padded == 64 ? 0.7 : width;
+    const bool widens = heads.kv_dtype == DType::float8_e4m3fn;
+    model.tiles = {{hopper::kThinRows, (widens ? 12 : 7) * work, 400},
+                   {hopper::kGroupRows, (widens ? 13 : 10) * work, 400},
+                   {hopper::kTileRows, (widens ? 16 : 13) * work, 3000}};
     model.workers = card.multiprocessors;
     model.key_step = hopper::keys_per_step(padded);
     model.key_alignment = hopper::kKeyAlignment;
+    model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.dim);
+    model.small_merge_start = 800;
   } else if (family == Family::ampere) {
     const auto blocks =
         static_cast<int>(card.shared_per_multiprocessor / (ampere::shared_bytes(padded) + 1024));
@@ -98,8 +110,9 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
 
 void attend(Family family, const Run& run, const Queue& queue) {
   const AttendArguments& arguments = run.arguments;
-  const bool is_loadable =
-      is_aligned(arguments.q, 8) && is_aligned(arguments.cache, 8) && is_aligned(arguments.result.out, 2);
+  const bool is_loadable = is_aligned(arguments.q, 8) &&
+                           is_aligned(arguments.cache, elements_in_chunk(arguments.cache.dtype)) &&
+                           is_aligned(arguments.result.out, 2);
   if (family == Family::general || !is_loadable) {
     general::attend(run, tile_rows(family), queue);
   } else if (arguments.q.dtype == DType::float16) {

@@ -10,20 +10,42 @@
 
 namespace cascadekv::cuda {
 
+/// The start of a plan's memory.
+struct PlanHeader {
+  int32_t tasks = 0;
+  int32_t merges = 0;
+  // A persistent kernel hands out tasks with these two. They are 0 between launches.
+  unsigned tasks_drawn = 0;
+  unsigned blocks_done = 0;
+};
+
 /// What every attention kernel takes.
 struct Run {
   AttendArguments arguments;
   ScheduleView schedule;
   Partials partials;
-  unsigned* tickets;  ///< Hands out tasks to a persistent kernel. It is 0 between launches.
+  PlanHeader* header;
+  /// A graph may replay the launch on a later schedule. `schedule.tasks` is then only an upper bound.
+  bool follows_updates;
+  bool has_one_page_items;  ///< No item goes past its first page, as in a dense cache.
+
+  [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t tasks() const {
+    return follows_updates ? header->tasks : schedule.tasks;
+  }
+  /// For a kernel with a block for each task, where blocks loop if there are more.
+  [[nodiscard]] int32_t blocks(const Card& card) const {
+    return follows_updates ? std::min(schedule.tasks, 16 * card.multiprocessors) : schedule.tasks;
+  }
 };
 
 /// The tensor-core kernels pad the head dim to 64, 128 or 256.
 constexpr int padded_dim(int dim) { return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(dim))); }
+constexpr int least_dim(int padded) { return padded == 64 ? 1 : padded / 2 + 1; }
 inline constexpr int kMaxTensorCoreDim = 256;
 
 namespace hopper {
-inline constexpr int kGroupRows = 64;  ///< Of one warpgroup.
+inline constexpr int kGroupRows = 64;             ///< Of one warpgroup.
+inline constexpr int kThinRows = kGroupRows / 2;  ///< So few rows need only half of each thread's softmax.
 inline constexpr int kTileRows = 2 * kGroupRows;
 inline constexpr int kKeyAlignment = 16;
 constexpr int keys_per_step(int padded) { return padded == 256 ? 64 : 128; }
@@ -50,6 +72,10 @@ void attend(const Run& run, int tile_rows, const Queue& queue);
 }  // namespace general
 
 void merge(const MergeArguments& arguments, const Queue& queue);
+/// Up to this many results, a merge runs in one block on each multiprocessor, beside the attention block.
+inline int64_t floats_in_small_merge(const Card& card) { return int64_t{1024} * card.multiprocessors; }
+/// The merge of a plan's partial states.
+void merge_partials(const MergeArguments& arguments, const Queue& queue);
 void merge_pair(const MergePairArguments& arguments, const Queue& queue);
 void append(const AppendArguments& arguments, const Queue& queue);
 

@@ -1,7 +1,9 @@
 // Attention on mma.sync, for sm_80 and newer. A block runs one task, each warp 16 of its rows, while the
-// next step's keys and values arrive in the other half of a double buffer.
+// next step's keys and values arrive in the other half of a double buffer. float8 ones wait there to be
+// widened.
 #pragma once
 
+#include "backends/cuda/device/float8_rows.cuh"
 #include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/device/online_softmax.cuh"
 #include "backends/cuda/device/shared_tile.cuh"
@@ -48,10 +50,21 @@ struct Attention {
   static constexpr int kKeys = keys_per_step(kDim);
   using KeyTile = SharedTile<kKeys, kDim>;
 
+  static constexpr int kWarpKeys = kKeys / kWarps;
+
+  /// For keys, or for values.
+  union Buffers {
+    KeyTile tiles[2];
+    struct {
+      KeyTile tile;
+      Float8Rows<kWarpKeys, kDim> arriving[kWarps];
+    } float8;
+  };
+
   struct Shared {
     SharedTile<kTileRows, kDim> queries;
-    KeyTile keys[2];
-    KeyTile values[2];
+    Buffers keys;
+    Buffers values;
   };
   static_assert(sizeof(Shared) == shared_bytes(kDim));
 
@@ -90,8 +103,7 @@ struct Attention {
     }
   }
 
-  static __device__ __forceinline__ void run_task(const Run& run, Shared& shared) {
-    const Task task = run.schedule.task(blockIdx.x);
+  static __device__ __forceinline__ void run_task(const Run& run, const Task& task, Shared& shared) {
     const CacheView& cache = run.arguments.cache;
     const int lane = threadIdx.x % kWarpSize;
     const int warp = threadIdx.x / kWarpSize;
@@ -100,16 +112,22 @@ struct Attention {
     const int first_row = (warp + blockIdx.x) % kWarps * kWarpRows;
     const bool has_rows = first_row < task.rows();
 
-    constexpr int kWarpKeys = kKeys / kWarps;
+    const bool is_float8 = cache.dtype == DType::float8_e4m3fn;
     const auto locate = [&](int first_key) {
       return place_of(run.schedule, task.item, first_key + warp * kWarpKeys + lane % kWarpKeys);
     };
-    const auto fetch = [&](int buffer, Place place) {
+    const auto fetch_into = [&](Buffers& buffers, const PagesView& pages, int buffer, Place place) {
       const int kv_head = task.slice.kv_head;
-      shared.keys[buffer].template gather<kWarpKeys>(warp * kWarpKeys, key_source(cache.k, place, kv_head),
-                                                     cache.dim);
-      shared.values[buffer].template gather<kWarpKeys>(warp * kWarpKeys, key_source(cache.v, place, kv_head),
-                                                       cache.dim);
+      if (is_float8) {
+        buffers.float8.arriving[warp].fetch(key_source<std::uint8_t>(pages, place, kv_head), cache.dim);
+      } else {
+        buffers.tiles[buffer].template gather<kWarpKeys>(warp * kWarpKeys, key_source(pages, place, kv_head),
+                                                         cache.dim);
+      }
+    };
+    const auto fetch = [&](int buffer, Place place) {
+      fetch_into(shared.keys, cache.k, buffer, place);
+      fetch_into(shared.values, cache.v, buffer, place);
     };
 
     OnlineSoftmax<true> softmax(run, task, first_row);
@@ -118,25 +136,31 @@ struct Attention {
     Place next = locate(task.item.key_begin);
     wait_for_earlier_kernels();
     fetch(0, next);
+    softmax.read_scales(task.slice.kv_head);
     if (has_rows) shared.queries.template gather<kWarpRows>(first_row, query, cache.dim);
     next = locate(task.item.key_begin + kKeys);
 
     Fragment<kDim> sums{};
     int buffer = 0;
     for (int first_key = task.item.key_begin; first_key < task.item.key_end;
-         first_key += kKeys, buffer ^= 1) {
+         first_key += kKeys, buffer ^= is_float8 ? 0 : 1) {
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncthreads();
+      if (is_float8) {
+        for (Buffers* buffers : {&shared.keys, &shared.values}) {
+          buffers->float8.arriving[warp].template widen<kDType>(buffers->float8.tile, warp * kWarpKeys);
+        }
+        __syncthreads();
+      }
       if (first_key + kKeys < task.item.key_end) fetch(buffer ^ 1, next);
       next = locate(first_key + 2 * kKeys);
       if (!has_rows) continue;
 
-      Fragment<kKeys> scores = score(shared, first_row, shared.keys[buffer]);
-      softmax.weigh(scores, first_key);
-      softmax.rescale(sums);
+      Fragment<kKeys> scores = score(shared, first_row, shared.keys.tiles[buffer]);
       PackedFragment<kKeys> weights;
-      weights.template pack<kDType>(scores);
-      add_values(sums, weights, shared.values[buffer]);
+      softmax.survey(scores, first_key);
+      softmax.template weigh<kDType>(scores, weights, sums);
+      add_values(sums, weights, shared.values.tiles[buffer]);
     }
     if (has_rows) softmax.template store<kDType>(sums);
   }
@@ -146,15 +170,15 @@ template <DType kDType, int kDim>
 __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
   using Kernel = Attention<kDType, kDim>;
   extern __shared__ __align__(1024) std::byte memory[];
-  let_next_kernel_start();
-  Kernel::run_task(run, *reinterpret_cast<typename Kernel::Shared*>(memory));
+  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  for_each_task(run, [&](const Task& task) { Kernel::run_task(run, task, shared); });
 }
 
 template <DType kDType, int kDim>
 void attend(const Run& run, const Queue& queue) {
   constexpr int kShared = shared_bytes(kDim);
-  launch<attend_kernel<kDType, kDim>, kShared>(queue, {dim3(run.schedule.tasks), kWarps * kWarpSize, kShared},
-                                               run);
+  launch<attend_kernel<kDType, kDim>, kShared>(
+      queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kShared}, run);
 }
 
 }  // namespace cascadekv::cuda::ampere

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -17,8 +18,10 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
 template <DType kDType>
-using Element = std::conditional_t<kDType == DType::float16, __half,
-                                   std::conditional_t<kDType == DType::bfloat16, __nv_bfloat16, float>>;
+using Element = std::conditional_t<
+    kDType == DType::float16, __half,
+    std::conditional_t<kDType == DType::bfloat16, __nv_bfloat16,
+                       std::conditional_t<kDType == DType::float32, float, __nv_fp8_e4m3>>>;
 
 /// Calls action(std::integral_constant<DType, dtype>) for a floating dtype.
 #pragma nv_exec_check_disable

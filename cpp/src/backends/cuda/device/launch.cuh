@@ -33,14 +33,21 @@ struct Geometry {
   size_t shared_bytes = 0;
 };
 
+/// In place of a size: the kernel has no shared memory, but must run where all of it is set aside for
+/// another.
+inline constexpr int kBesideAttention = -1;
+
 /// `kMaxSharedBytes` is the most dynamic shared memory that any launch of the kernel asks for.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Parameters>
 void launch(const Queue& queue, const Geometry& geometry, const Parameters&... parameters) {
-  if constexpr (kMaxSharedBytes > 0) {
+  if constexpr (kMaxSharedBytes != 0) {
     static std::atomic<std::uint64_t> prepared_devices{0};
     const std::uint64_t device = queue.card.index < 64 ? std::uint64_t{1} << queue.card.index : 0;
     if ((prepared_devices & device) == 0) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+      check(kMaxSharedBytes == kBesideAttention
+                ? cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                       cudaSharedmemCarveoutMaxShared)
+                : cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
             "reserve shared memory");
       prepared_devices |= device;
     }

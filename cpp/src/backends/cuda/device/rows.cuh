@@ -2,10 +2,23 @@
 #pragma once
 
 #include "backends/cuda/device/elements.cuh"
+#include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/launchers.h"
 #include "contract/softmax.h"
 
 namespace cascadekv::cuda {
+
+/// The body of a kernel whose grid is Run::blocks wide.
+template <typename Action>
+__device__ __forceinline__ void for_each_task(const Run& run, Action action) {
+  let_next_kernel_start();
+  const int tasks = run.tasks();
+  for (int index = blockIdx.x; index < tasks; index += gridDim.x) {
+    action(run.schedule.task(index));
+    __syncthreads();
+  }
+  wait_for_earlier_kernels();  // The next kernel waits for this one alone, even if it had no task.
+}
 
 /// One query for one head. Its visible interval is narrowed to the item's keys.
 struct Row {
@@ -21,11 +34,11 @@ struct Row {
 __device__ __forceinline__ Row row_of(const ScheduleView& schedule, const Task& task, int index) {
   const WorkItem& item = task.item;
   if (index >= task.rows()) return {{0, 0, INT32_MAX, 0, 0}, Row::kPadding};
-  const int query_index = static_cast<unsigned>(index) / static_cast<unsigned>(task.slice.heads);
+  const auto [query_index, head] = divide(index, task.slice.heads);
   TileQuery query = schedule.queries[item.first_query + query_index];
   query.visible_begin = max(query.visible_begin, item.key_begin);
   query.visible_end = min(query.visible_end, item.key_end);
-  return {query, task.slice.first_head + index - query_index * task.slice.heads};
+  return {query, task.slice.first_head + head};
 }
 
 struct Place {
@@ -38,8 +51,8 @@ struct Place {
 /// Where a key is stored, or nowhere if it is outside the item.
 __device__ __forceinline__ Place place_of(const ScheduleView& schedule, const WorkItem& item, int key) {
   if (key < item.key_begin || key >= item.key_end) return {Place::kNowhere, 0};
-  const int entry = static_cast<unsigned>(key) / static_cast<unsigned>(schedule.page_size);
-  return {schedule.pages[item.first_page + entry], key - entry * schedule.page_size};
+  const auto [entry, slot] = divide(key, schedule.page_size);
+  return {schedule.pages[item.first_page + entry], slot};
 }
 
 /// Applies the softcap and the mask of one row to natural-log scores.
@@ -59,12 +72,27 @@ class ScoreEditor {
     return arguments_.softcap * tanhf(__fdividef(score, arguments_.softcap));
   }
 
-  [[nodiscard]] __device__ float masked(float score, int key) const {
-    if (key < masked_begin_ || key >= masked_end_) return score;
+  /// Calls action(masked), where masked(score, key) suits the mask's dtype. There must be a mask.
+  template <typename Action>
+  __device__ __forceinline__ void with_mask(Action action) const {
+    const auto call = [&](const auto* mask, auto apply) {
+      action([&, row = mask + key_zero_](float score, int key) {
+        return key < masked_begin_ || key >= masked_end_ ? score : apply(score, row[key]);
+      });
+    };
     const RowsView& mask = arguments_.mask;
-    if (mask.dtype != DType::boolean)
-      return add_bias(score, load_float(mask.data, mask.dtype, key_zero_ + key));
-    return static_cast<const std::uint8_t*>(mask.data)[key_zero_ + key] != 0 ? score : -kInfinity;
+    if (mask.dtype == DType::boolean) {
+      call(static_cast<const std::uint8_t*>(mask.data),
+           [](float score, std::uint8_t is_visible) { return is_visible != 0 ? score : -kInfinity; });
+    } else if (mask.dtype == DType::float32) {
+      call(static_cast<const float*>(mask.data),
+           [](float score, float bias) { return add_bias(score, bias); });
+    } else {
+      call(static_cast<const std::uint16_t*>(mask.data), [&](float score, std::uint16_t bits) {
+        return add_bias(score, mask.dtype == DType::float16 ? __half2float(__ushort_as_half(bits))
+                                                            : __uint_as_float(bits << 16));
+      });
+    }
   }
 
  private:

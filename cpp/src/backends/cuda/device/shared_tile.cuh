@@ -9,6 +9,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Starts a copy of 16 bytes, or of zeros unless `is_read`.
+__device__ __forceinline__ void copy_async(uint32_t to, unsigned long long from, bool is_read) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_read ? 16 : 0)
+               : "memory");
+}
+
 /// [kDim / 64 panels][kRows][64 channels]. Within a row, 16-byte chunk c is stored at c ^ (row % 8):
 /// the 128-byte swizzle that ldmatrix, wgmma and the tensor copy engine all read without bank conflicts.
 template <int kRows, int kDim>
@@ -22,8 +29,11 @@ struct alignas(1024) SharedTile {
   std::byte bytes[kBytes];
 
   /// `chunk` counts eight channels at a time.
+  static __device__ int offset(int row, int chunk) {
+    return chunk / 8 * kPanelBytes + row * kRowBytes + (chunk % 8 ^ row % 8) * 16;
+  }
   [[nodiscard]] __device__ uint32_t address(int row, int chunk) const {
-    return shared_address(bytes) + chunk / 8 * kPanelBytes + row * kRowBytes + (chunk % 8 ^ row % 8) * 16;
+    return shared_address(bytes) + offset(row, chunk);
   }
 
   /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane first_lane + i knows the source of the
@@ -46,10 +56,8 @@ struct alignas(1024) SharedTile {
       const uint32_t to = address(4 * pass + own_row, chunk) + first_row * kRowBytes;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int bytes_read = from[pass] != 0 && panel * kPanelChannels + 8 * chunk < dim ? 16 : 0;
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to + panel * kPanelBytes),
-                     "l"(from[pass] + 16 * chunk + panel * kRowBytes), "r"(bytes_read)
-                     : "memory");
+        copy_async(to + panel * kPanelBytes, from[pass] + 16 * chunk + panel * kRowBytes,
+                   from[pass] != 0 && panel * kPanelChannels + 8 * chunk < dim);
       }
     }
   }
@@ -60,9 +68,10 @@ __device__ __forceinline__ const void* query_source(const RowsView& q, const Row
                           : static_cast<const std::uint16_t*>(q.data) + q.offset(row.query.row, row.head);
 }
 
+template <typename Bits = std::uint16_t>
 __device__ __forceinline__ const void* key_source(const PagesView& pages, Place place, int kv_head) {
   if (place.page == Place::kNowhere) return nullptr;
-  return static_cast<const std::uint16_t*>(pages.data) + pages.offset(place.page, place.slot, kv_head);
+  return static_cast<const Bits*>(pages.data) + pages.offset(place.page, place.slot, kv_head);
 }
 
 }  // namespace cascadekv::cuda

@@ -1,4 +1,4 @@
-// The two warps that fill the rings of keys and values.
+// The two warps that fill the rings of keys and values through the copy engine.
 #pragma once
 
 #include "backends/cuda/device/launch.cuh"
@@ -17,13 +17,13 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool evicts_first) {
 
 /// One warp, for the keys or for the values. Each lane has one box of a step.
 /// Granules past the item stay stale: their scores are replaced, and their values are not multiplied.
-template <int kDim>
+template <typename Shared>
 class PageLoader {
-  using Tile = typename Shared<kDim>::KeyTile;
-  static constexpr int kKeys = Shared<kDim>::kKeys;
+  using Tile = typename Shared::KeyTile;
+  static constexpr int kKeys = Shared::kKeys;
 
  public:
-  __device__ PageLoader(const Run& run, const PageMaps& maps, Shared<kDim>& shared, bool is_keys)
+  __device__ PageLoader(const Run& run, const PageMaps& maps, Shared& shared, bool is_keys)
       : run_(run),
         shared_(shared),
         map_(is_keys ? maps.k : maps.v),
@@ -32,22 +32,12 @@ class PageLoader {
         ring_(is_keys ? shared.key_ring : shared.value_ring) {}
 
   __device__ __forceinline__ void run_tasks() {
-    if (box_rows_ > 0 && lane() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");
-    shared_.for_each_assignment([&](const Assignment& assignment) {
-      const int key_end = assignment.task.item.key_end;
-      bool must_ask = is_keys_;
-      for (int first_key = assignment.first_key(); first_key < key_end;
-           first_key += kKeys, stage_.advance()) {
-        if (must_ask && first_key + 2 * kKeys >= key_end) {
-          shared_.wants_task.arrive_as_warp();
-          must_ask = false;
-        }
-        if (assignment.has_whole_boxes) {
-          copy_step(assignment, first_key);
-        } else {
-          gather_step(assignment, first_key);
-        }
-      }
+    if (lane() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");
+    prefetch_first_step();
+    wait_for_earlier_kernels();
+    shared_.for_each_step(is_keys_, [&](const Assignment& assignment, int first_key) {
+      copy_step(assignment, first_key);
+      stage_.advance();
     });
   }
 
@@ -67,52 +57,59 @@ class PageLoader {
 
   /// Returns the barrier that announces the step.
   __device__ Barrier& claim_stage() const {
-    wait_for_earlier_kernels();
     ring_.wait_until_free(stage_);
     return ring_.filled[stage_.slot];
   }
 
-  __device__ __forceinline__ void copy_step(const Assignment& assignment, int first_key) {
-    const WorkItem& item = assignment.task.item;
+  /// This lane's box of a step, or nowhere.
+  [[nodiscard]] __device__ Place box_of(const WorkItem& item, int first_key) const {
     const int granule = first_key + (box_row() & -kGranule);
     const bool has_box = box_row() < kKeys && granule >= item.key_begin && granule + kGranule <= item.key_end;
-    const Place box = place_of(run_.schedule, item, has_box ? first_key + box_row() : -1);
+    return place_of(run_.schedule, item, has_box ? first_key + box_row() : -1);
+  }
+
+  /// Memory is idle while the kernel before this one ends. L2 stays right, whatever that kernel still writes.
+  __device__ __forceinline__ void prefetch_first_step() const {
+    shared_.assigned[0].wait(0);
+    const Assignment& first = shared_.assignments[0];
+    if (first.groups == Assignment::kNobody) return;
+    const Place box = box_of(first.task.item, first.first_key());
+    if (box.page == Place::kNowhere) return;
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map_),
+                 "r"(box_channel()), "r"(box.slot), "r"(first.task.slice.kv_head), "r"(box.page)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void copy_step(const Assignment& assignment, int first_key) {
+    const WorkItem& item = assignment.task.item;
+    const Place box = box_of(item, first_key);
+    const bool has_box = box.page != Place::kNowhere;
     const uint32_t box_bytes = has_box ? box_rows_ * Tile::kRowBytes : 0;
-    if (assignment.is_boxed(first_key, kKeys)) {
-      Barrier& filled = claim_stage();
+    Barrier& filled = claim_stage();
+    const bool is_whole = assignment.has_whole_granules(first_key, kKeys);
+    if (is_whole) {
       filled.arrive_expecting(box_bytes);
-      if (has_box) copy_box(box, assignment, filled);
-      return;
+    } else {
+      filled.expect(box_bytes);
     }
-    // The item begins or ends inside a granule. Half of the lanes look up each of the two.
+    if (has_box) copy_box(box, assignment, filled);
+    if (is_whole) return;
+    gather_edges(assignment, first_key);
+    filled.arrive_after_gathers();
+  }
+
+  /// The granules that an item begins or ends inside. Half of the lanes look up each of the two.
+  __device__ __forceinline__ void gather_edges(const Assignment& assignment, int first_key) const {
+    const WorkItem& item = assignment.task.item;
     const int last_row = (item.key_end & -kGranule) - first_key;
     const bool gathers_last = item.key_end % kGranule != 0 && last_row < kKeys;
     const bool gathers_first = first_key < item.key_begin && last_row > 0;
     const int row = lane() < kGranule ? lane() : last_row + lane() - kGranule;
-    const Place edge = place_of(run_.schedule, item, first_key + row);
-    Barrier& filled = claim_stage();
-    if (has_box) {
-      filled.expect(box_bytes);
-      copy_box(box, assignment, filled);
-    }
-    const void* source = source_of(edge, assignment);
-    if (gathers_first) tile().template gather<kGranule>(0, source, run_.partials.dim);
-    if (gathers_last) tile().template gather<kGranule>(last_row, source, run_.partials.dim, kGranule);
-    filled.arrive_after_gathers();
-  }
-
-  __device__ __forceinline__ void gather_step(const Assignment& assignment, int first_key) {
-    const WorkItem& item = assignment.task.item;
-    Place next = place_of(run_.schedule, item, first_key + lane());
-    Barrier& filled = claim_stage();
-    const int rows = min(kKeys, item.key_end - first_key);
+    const void* source = source_of(place_of(run_.schedule, item, first_key + row), assignment);
 #pragma unroll 1
-    for (int row = 0; row < rows; row += kWarpSize) {
-      const void* source = source_of(next, assignment);
-      next = place_of(run_.schedule, item, first_key + row + kWarpSize + lane());
-      tile().template gather<kWarpSize>(row, source, run_.partials.dim);
+    for (int edge = gathers_first ? 0 : 1; edge < (gathers_last ? 2 : 1); ++edge) {
+      tile().template gather<kGranule>(edge * last_row, source, run_.partials.dim, edge * kGranule);
     }
-    filled.arrive_after_gathers();
   }
 
   __device__ __forceinline__ void copy_box(Place box, const Assignment& assignment,
@@ -128,12 +125,12 @@ class PageLoader {
   }
 
   const Run& run_;
-  Shared<kDim>& shared_;
+  Shared& shared_;
   const CUtensorMap& map_;
   int box_rows_;
   bool is_keys_;
-  RingBarriers<Shared<kDim>::kStages>& ring_;
-  typename Shared<kDim>::Stage stage_;
+  RingBarriers<Shared::kStages>& ring_;
+  typename Shared::Stage stage_;
 };
 
 }  // namespace cascadekv::cuda::hopper

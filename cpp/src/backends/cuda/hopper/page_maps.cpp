@@ -37,10 +37,12 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
 
 }  // namespace
 
-PageMaps map_pages(const CacheView& cache) {
+PageMaps map_pages(const CacheView& cache, bool has_one_page_items) {
   PageMaps maps{};
   const int box_rows = cache.page_size % kKeyAlignment == kFewestBoxRows ? kFewestBoxRows : kKeyAlignment;
-  if (cache.page_size >= box_rows && encode(maps.k, cache, cache.k, box_rows) &&
+  const bool has_whole_boxes =
+      cache.page_size % box_rows == 0 || (has_one_page_items && cache.page_size > box_rows);
+  if (has_whole_boxes && encode(maps.k, cache, cache.k, box_rows) &&
       encode(maps.v, cache, cache.v, box_rows)) {
     maps.box_rows = box_rows;
   }

@@ -14,6 +14,7 @@ struct PageMaps {
   int box_rows;  ///< 0 if the engine cannot address this cache, whose rows are then gathered one by one.
 };
 
-PageMaps map_pages(const CacheView& cache);
+/// No box may cross a page, which `has_one_page_items` ensures for any page size.
+PageMaps map_pages(const CacheView& cache, bool has_one_page_items);
 
 }  // namespace cascadekv::cuda::hopper

@@ -29,9 +29,9 @@ class Descriptor {
   CASCADEKV_SUMS_4(at), CASCADEKV_SUMS_4(at + 4), CASCADEKV_SUMS_4(at + 8), CASCADEKV_SUMS_4(at + 12)
 #define CASCADEKV_SUMS_32(at) CASCADEKV_SUMS_16(at), CASCADEKV_SUMS_16(at + 16)
 #define CASCADEKV_SUMS_64(at) CASCADEKV_SUMS_32(at), CASCADEKV_SUMS_32(at + 32)
-#define CASCADEKV_NAMES_32                                                                               \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define CASCADEKV_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define CASCADEKV_NAMES_32 \
+  CASCADEKV_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define CASCADEKV_NAMES_64                                                                            \
   CASCADEKV_NAMES_32                                                                                  \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
@@ -51,7 +51,9 @@ class Descriptor {
 /// sums [64, kColumns] = left [64, 16] x the transpose of right [kColumns, 16], plus the old sums if kAdds.
 template <DType kDType, int kColumns, bool kAdds>
 __device__ __forceinline__ void multiply_shared(float* sums, std::uint64_t left, std::uint64_t right) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    CASCADEKV_WGMMA(32, 16, "%16, %17, %18, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdds}))
+  } else if constexpr (kColumns == 64) {
     CASCADEKV_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdds}))
   } else {
     CASCADEKV_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdds}))
@@ -74,6 +76,7 @@ __device__ __forceinline__ void multiply_registers(float* sums, const uint32_t* 
 #undef CASCADEKV_WGMMA_AS
 #undef CASCADEKV_NAMES_64
 #undef CASCADEKV_NAMES_32
+#undef CASCADEKV_NAMES_16
 #undef CASCADEKV_SUMS_64
 #undef CASCADEKV_SUMS_32
 #undef CASCADEKV_SUMS_16
@@ -105,11 +108,11 @@ __device__ __forceinline__ void finish_product(Fragment<kColumns>& result) {
   pin(result);
 }
 
-/// Starts scores = queries x the transpose of keys.
-template <DType kDType, int kKeys, int kDim>
+/// Starts scores = queries x the transpose of the first kKeys keys.
+template <DType kDType, int kKeys, int kTileKeys, int kDim>
 __device__ __forceinline__ void start_scores(Fragment<kKeys>& scores,
                                              const SharedTile<kGroupRows, kDim>& queries,
-                                             const SharedTile<kKeys, kDim>& keys) {
+                                             const SharedTile<kTileKeys, kDim>& keys) {
   const Descriptor left(queries);
   const Descriptor right(keys);
   begin_product();

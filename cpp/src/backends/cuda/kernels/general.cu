@@ -66,12 +66,12 @@ struct RowState {
   float total = 0;
   float decay = 0;
 
-  __device__ float weigh(const AttendArguments& arguments, float product, int key) {
+  __device__ float weigh(const AttendArguments& arguments, float score, int key) {
     const ScoreEditor editor(arguments, row);
-    float score = product * arguments.scale;
     if (arguments.softcap != 0) score = editor.capped(score);
     const bool is_visible = key >= row.query.visible_begin && key < row.query.visible_end;
-    score = is_visible ? editor.masked(score, key) : -kInfinity;
+    if (editor.masks_before(key + 1)) editor.with_mask([&](auto masked) { score = masked(score, key); });
+    if (!is_visible) score = -kInfinity;
 
     const float previous = peak;
     peak = fmaxf(peak, across_warp(score, [](float a, float b) { return fmaxf(a, b); }));
@@ -83,13 +83,8 @@ struct RowState {
 };
 
 template <DType kDType, int kChunks>
-__global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
+__device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   extern __shared__ float4 memory[];
-  let_next_kernel_start();
-  const Task task = run.schedule.task(blockIdx.x);
-  wait_for_earlier_kernels();
-  if (blockIdx.y * kTileRows >= task.rows()) return;
-
   const AttendArguments& arguments = run.arguments;
   const CacheView& cache = arguments.cache;
   const int lane = threadIdx.x % kWarpSize;
@@ -116,6 +111,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
     }
   };
 
+  const float scale = arguments.scale * cache.k_scale[task.slice.kv_head];
   float sums[kWarpRows][kChunks][4] = {};
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kKeysPerStep) {
     const Place place = place_of(run.schedule, task.item, first_key + lane);
@@ -132,7 +128,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
       }
     }
     for_each_row([&](int index) {
-      weights[index] = states[index].weigh(arguments, weights[index], first_key + lane);
+      weights[index] = states[index].weigh(arguments, weights[index] * scale, first_key + lane);
     });
 
 #pragma unroll
@@ -168,28 +164,42 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
       const int channel = part / 4 * kChunk + 4 * lane + part % 4;
       const float value[1] = {sums[index][part / 4][part % 4]};
       if (channel < cache.dim)
-        store_floats(target.data, target.dtype, target.offset + channel, value, target.factor);
+        store_floats(target.data, target.dtype, target.offset + channel, value,
+                     target.factor * cache.v_scale[task.slice.kv_head]);
     }
+  });
+}
+
+template <DType kDType, int kChunks>
+__global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
+  for_each_task(run, [&](const Task& task) {
+    wait_for_earlier_kernels();
+    if (blockIdx.y * kTileRows < task.rows()) run_task<kDType, kChunks>(run, task);
   });
 }
 
 template <DType kDType, int kChunks>
 void launch_with(const Run& run, int tile_rows, const Queue& queue) {
   constexpr int kShared = shared_bytes(kChunks);
-  const dim3 grid(run.schedule.tasks, tile_rows / kTileRows);
+  const dim3 grid(run.blocks(queue.card), tile_rows / kTileRows);
   launch<attend_kernel<kDType, kChunks>, kShared>(queue, {grid, kWarps * kWarpSize, kShared}, run);
 }
 
 }  // namespace
 
 void attend(const Run& run, int tile_rows, const Queue& queue) {
-  with_dtype(run.arguments.cache.dtype, [&](auto dtype) {
+  const auto launch_for = [&](auto dtype) {
     if (run.arguments.cache.dim <= kChunk) {
       launch_with<dtype(), 1>(run, tile_rows, queue);
     } else {
       launch_with<dtype(), kMaxChunks>(run, tile_rows, queue);
     }
-  });
+  };
+  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
+    launch_for(std::integral_constant<DType, DType::float8_e4m3fn>{});
+  } else {
+    with_dtype(run.arguments.cache.dtype, launch_for);
+  }
 }
 
 }  // namespace cascadekv::cuda::general

@@ -2,7 +2,7 @@
 // threads, threadIdx.y spreads the sets of a row over several, whose sums meet in a fixed order.
 #include "backends/cuda/alignment.h"
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/device/rows.cuh"
+#include "backends/cuda/device/running_merge.cuh"
 
 namespace cascadekv::cuda {
 namespace {
@@ -10,25 +10,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMaxWays = 32;
 constexpr int kResidentBlocks = 4;
-
-/// Values weighted by 2^(lse - peak).
-template <int kWidth>
-struct RunningMerge {
-  float peak = -kInfinity;
-  float total = 0;
-  float sums[kWidth] = {};
-
-  /// Returns the shift that new weights take.
-  __device__ float raise_peak(float candidate) {
-    const float raised = fmaxf(peak, candidate);
-    const float decay = fast_exp2(peak - shift_for(raised));
-    peak = raised;
-    total *= decay;
-#pragma unroll
-    for (float& sum : sums) sum *= decay;
-    return shift_for(raised);
-  }
-};
 
 /// Merges every blockDim.y-th set, kBatch at a time so that their loads are in flight together.
 template <DType kDType, int kWidth, int kBatch>
@@ -54,20 +35,9 @@ __device__ RunningMerge<kWidth> merge_own_sets(const MergeArguments& arguments, 
       lse[set] = *lses;
       loaded[set] = Stored<kDType, kWidth>::load(values);
     }
-    float peak = -kInfinity;
 #pragma unroll
-    for (float& one : lse) peak = fmaxf(peak, one = incoming_lse(one, arguments.lse_to_log2));
-    const float shift = merged.raise_peak(peak);
-#pragma unroll
-    for (int set = 0; set < kBatch; ++set) {
-      if (lse[set] == -kInfinity) continue;
-      const float weight = fast_exp2(lse[set] - shift);
-      merged.total += weight;
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        merged.sums[lane] = fmaf(weight, loaded[set][lane], merged.sums[lane]);
-      }
-    }
+    for (float& one : lse) one = incoming_lse(one, arguments.lse_to_log2);
+    merged.add(loaded, lse);
   }
   return merged;
 }
@@ -109,10 +79,9 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void merge_kernel(
   const int head = vector / vectors_per_head;
   const int channel = vector % vectors_per_head * kWidth;
 
-  if (arguments.listed == nullptr) wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (!arguments.is_live(index)) return;
   const SetRange range = arguments.range(index);
-  wait_for_earlier_kernels();
 
   RunningMerge<kWidth> merged;
   if (head < arguments.heads)
