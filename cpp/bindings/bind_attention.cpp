@@ -104,6 +104,13 @@ void run_plan(Plan& plan, Context& context, const nb::tuple& running) {
   context.launch([&] { plan.run(run.q, run.k, run.v, run.output, run.options, context.placement().stream); });
 }
 
+/// Saves Python the making of a context. Returns false, having done nothing, if that cannot be saved.
+bool run_plan_directly(Plan& plan, const nb::tuple& running) {
+  std::optional<Context> context = Context::following("Plan.run", running[0], plan.device());
+  if (context) run_plan(plan, *context, running);
+  return context.has_value();
+}
+
 void update_plan(Plan& plan, const Context& context, const nb::tuple& batch) {
   const HostBatch host(context, batch);
   context.launch([&] { plan.update(host.view(), context.placement().stream); });
@@ -141,6 +148,7 @@ void call_attention(Context& context, const nb::tuple& planning, const nb::tuple
 void bind_attention(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def("run", run_plan)
+      .def("run_directly", run_plan_directly)
       .def("update", update_plan)
       .def("describe", describe_plan)
       .def("device", [](const Plan& plan) { return plan.device().name(); });

@@ -77,6 +77,10 @@ void bind_memory(nb::module_& module) {
              return std::pair<int, int>(device.device_type, device.device_id);
            })
       .def("export", export_array)
+      .def("order_after",
+           [](const Array& array, std::uintptr_t stream) {
+             order_streams(array.tensor().device, to_stream(stream), {});
+           })
       .def("order_before", [](const Array& array, std::uintptr_t stream) {
         order_streams(array.tensor().device, {}, to_stream(stream));
       });

@@ -35,16 +35,30 @@ void call_merge_states(Context& context, Any v, Any s, Any indptr, Any num_rows,
   context.launch([&] { merge_states(states, result, options, context.placement()); });
 }
 
+std::span<const std::int64_t> host_slots(const Tensor& slots) {
+  if (slots.device != Device{} || slots.dtype != DType::int64 || !slots.is_contiguous()) {
+    throw TypeError("append_kv: slots is not a contiguous int64 array on the host");
+  }
+  return {static_cast<const std::int64_t*>(slots.data), static_cast<size_t>(slots.elements())};
+}
+
+template <bool kHasHostSlots>
 void call_append_kv(Context& context, Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layout,
                     Any k_scale, Any v_scale) {
   const std::array tensors{context.tensor("k_pages", k_pages), context.tensor("v_pages", v_pages),
                            context.tensor("k", k), context.tensor("v", v), context.tensor("slots", slots)};
   const Layout parsed = context.layout(layout);
   const CacheScales scales = context.scales(k_scale, v_scale);
-  context.launch([&] {
-    append_kv(tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], parsed, context.placement(),
-              scales);
-  });
+  const auto append = [&](const auto& places) {
+    context.launch([&] {
+      append_kv(tensors[0], tensors[1], tensors[2], tensors[3], places, parsed, context.placement(), scales);
+    });
+  };
+  if constexpr (kHasHostSlots) {
+    append(host_slots(tensors[4]));
+  } else {
+    append(tensors[4]);
+  }
 }
 
 }  // namespace
@@ -53,7 +67,8 @@ void bind_states(nb::module_& module) {
   define(module, "merge_state", call_merge_state);
   define(module, "merge_state_in_place", call_merge_state_in_place);
   define(module, "merge_states", call_merge_states);
-  define(module, "append_kv", call_append_kv);
+  define(module, "append_kv", call_append_kv<false>);
+  define(module, "append_kv_at_host_slots", call_append_kv<true>);
 }
 
 }  // namespace cascadekv::python

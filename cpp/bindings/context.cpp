@@ -4,7 +4,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include <algorithm>
 #include <tuple>
 
 namespace cascadekv::python {
@@ -17,6 +16,15 @@ Context::Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb
   } catch (const ValueError& error) {
     throw ValueError(call_ + ": " + error.what());
   }
+}
+
+std::optional<Context> Context::following(const char* call, nb::handle array, Device device) {
+  const DLPackExchangeAPI* api = exchange_api(array.type());
+  if (api == nullptr) return std::nullopt;
+  std::optional<Context> context(std::in_place, call, 0, true, nb::none());
+  if (device.kind == DeviceKind::cuda) context->placement_.stream = current_stream(*api, device);
+  context->producer_ = {array.type(), api, device};
+  return context;
 }
 
 Device Context::required_device() const {
@@ -59,9 +67,10 @@ Tensor Context::borrow_own(nb::handle array) const {
 
 /// The fast way, for torch tensors outside autograd. Anything unusual is left to the other, which explains
 /// it.
-std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle array) const {
+std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle array) {
   static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  const DLPackExchangeAPI* api = exchange_api(array.type());
+  if (!array.type().is(producer_.type)) producer_ = {array.type(), exchange_api(array.type())};
+  const DLPackExchangeAPI* api = producer_.api;
   if (api == nullptr || !nb::getattr(array, requires_grad, nb::none()).is(Py_False)) return std::nullopt;
   DLTensor borrowed{};
   if (api->dltensor_from_py_object_no_sync(array.ptr(), &borrowed) != 0) {
@@ -69,8 +78,9 @@ std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle arra
     return std::nullopt;
   }
   const Tensor view = view_of(name, borrowed);
-  if (orders_inputs_ && view.device.kind == DeviceKind::cuda) {
+  if (orders_inputs_ && view.device.kind == DeviceKind::cuda && view.device != producer_.ordered_on) {
     order_streams(view.device, current_stream(*api, view.device), placement_.stream);
+    producer_.ordered_on = view.device;
   }
   return view;
 }
@@ -112,9 +122,17 @@ Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
     throw ValueError(call_ + ": " + name + " has " + std::to_string(tensor.ndim) +
                      " axes, expected at most " + std::to_string(Tensor::kMaxRank));
   }
-  Tensor view = Tensor::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, *dtype,
-                                   std::span<const std::int64_t>(tensor.shape, tensor.ndim), *device);
-  if (tensor.strides != nullptr) std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
+  Tensor view{.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
+              .dtype = *dtype,
+              .device = *device,
+              .rank = tensor.ndim};
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    view.shape[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides == nullptr ? 0 : tensor.strides[axis];
+  }
+  if (tensor.strides == nullptr) {
+    view.strides = Tensor::contiguous(nullptr, *dtype, std::span(view.shape).first(view.rank)).strides;
+  }
   return view;
 }
 

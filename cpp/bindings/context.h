@@ -20,6 +20,9 @@ class Context {
  public:
   /// `orders_inputs`: the stream was not the caller's choice, so each array's framework is ordered before it.
   Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device);
+  /// On the current stream for `device` of the framework of `array`. Empty if only Python can tell that
+  /// stream.
+  static std::optional<Context> following(const char* call, nb::handle array, Device device);
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Device required_device() const;
@@ -45,19 +48,27 @@ class Context {
   }
 
  private:
+  /// The type of the last array, which the others of a call nearly always have too.
+  struct Producer {
+    nb::handle type{};
+    const DLPackExchangeAPI* api = nullptr;
+    std::optional<Device> ordered_on{};  ///< Where its current stream already comes before the call's.
+  };
+
   [[nodiscard]] std::string complaint(const char* name, nb::handle value, std::string_view expected) const;
   template <typename Exception, typename Option>
   Option choice(const char* name, nb::handle value,
                 std::initializer_list<std::pair<std::string_view, Option>> options) const;
 
   [[nodiscard]] Tensor borrow_own(nb::handle array) const;
-  std::optional<Tensor> borrow_directly(const char* name, nb::handle array) const;
+  std::optional<Tensor> borrow_directly(const char* name, nb::handle array);
   Tensor borrow_capsule(const char* name, nb::handle array);
   [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;
 
   std::string call_;
   Placement placement_;
   bool orders_inputs_;
+  Producer producer_;
   std::vector<nb::object> capsules_;
   std::optional<Device> unordered_device_;
 };

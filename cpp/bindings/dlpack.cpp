@@ -85,16 +85,6 @@ std::string name_of(DLDataType dtype) {
   }
 }
 
-std::optional<Device> device_from(DLDevice device) {
-  switch (device.device_type) {
-    case kDLCPU:
-    case kDLCUDAHost: return Device{};
-    case kDLCUDA:
-    case kDLCUDAManaged: return Device{DeviceKind::cuda, device.device_id};
-    default: return std::nullopt;
-  }
-}
-
 DLDevice to_dlpack(Device device) {
   switch (device.kind) {
     case DeviceKind::cuda: return {kDLCUDA, device.index};

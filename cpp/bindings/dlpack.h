@@ -14,7 +14,15 @@ namespace cascadekv::python {
 namespace nb = nanobind;
 
 std::optional<DType> dtype_from(DLDataType dtype);
-std::optional<Device> device_from(DLDevice device);
+inline std::optional<Device> device_from(DLDevice device) {
+  switch (device.device_type) {
+    case kDLCPU:
+    case kDLCUDAHost: return Device{};
+    case kDLCUDA:
+    case kDLCUDAManaged: return Device{DeviceKind::cuda, device.device_id};
+    default: return std::nullopt;
+  }
+}
 DLDevice to_dlpack(Device device);
 DLDataType to_dlpack(DType dtype);
 /// For messages about a dtype that the core does not have.

@@ -24,6 +24,7 @@ void bind_errors(nb::module_& module) {
 }  // namespace cascadekv::python
 
 NB_MODULE(_core, module) {
+  nanobind::set_leak_warnings(false);  // torch.compile may keep a plan alive until the process ends.
   module.attr("version") = CASCADEKV_VERSION;
   cascadekv::python::bind_errors(module);
   cascadekv::python::bind_runtime(module);

@@ -1,4 +1,4 @@
-"""Shared-prefix attention from an ordinary page table, on CPU and CUDA."""
+"""Shared-prefix attention from an ordinary page table, on CPU, CUDA and Vulkan."""
 
 from . import _core, reference
 from ._append import append_kv
@@ -7,7 +7,7 @@ from ._attention import Plan, attention, paged_attention, plan
 from ._cache import KVCache
 from ._core import DeviceError
 from ._description import Description, Node
-from ._devices import Device, devices, get_num_threads, set_num_threads
+from ._devices import Device, devices, get_num_threads, set_num_threads, synchronize
 from ._merge import merge_state, merge_state_in_place, merge_states
 from ._tables import Level, PageTable
 from ._types import Capacity, State
@@ -38,5 +38,6 @@ __all__ = [
     "plan",
     "reference",
     "set_num_threads",
+    "synchronize",
     "to_device",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from . import _core
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 #: By handle, which is how a compiled graph names a plan. No handle is used twice.
 PLANS: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
 _HANDLES = itertools.count(2)  # torch.compile never generalizes from 0 or 1.
+_run_directly = _core.Plan.run_directly
 _RUN_OPTIONS = RunOptions.__optional_keys__
 
 
@@ -50,6 +52,7 @@ class Plan:
         kind, _, index = core.device().partition(":")
         self._cuda_index = int(index) if kind == "cuda" else -1
         self._last_framework = Framework()
+        self._direct_type: type | None = None  # That of the last `q`, if it was a torch tensor.
 
     @property
     def device(self) -> str:
@@ -95,16 +98,12 @@ class Plan:
         Returns:
             An array of the kind and shape of `q`, or a `State`.
         """
-        call = Call("Plan.run", "q", q, None, stream)
-        # An engine's usual call skips two helpers, because its time on the host counts.
-        is_plain = out is not None and out_dtype is None and not return_lse and not isinstance(out, tuple)
-        values, lse = (out, None) if is_plain else call.targets(out, out_dtype, bool(return_lse))
         running = (
             q,
             k_pages,
             v_pages,
-            values,
-            lse,
+            out,
+            None,
             layout,
             scale,
             softcap,
@@ -114,12 +113,27 @@ class Plan:
             k_scale,
             v_scale,
         )
-        if call.core is _core:
-            _core.Plan.run(self._core, call.context, running)  # torch.compile drops a bound method's self.
-            self._last_framework = call.framework
-        else:
+        # An engine's usual call goes straight to the extension, because its time on the host counts.
+        if (
+            not ("torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling())
+            and q.__class__ is out.__class__ is self._direct_type
+            and stream is None
+            and out_dtype is None
+            and not return_lse
+            and _run_directly(self._core, running)
+        ):
+            return out
+        call = Call("Plan.run", "q", q, None, stream)
+        values, lse = call.targets(out, out_dtype, bool(return_lse))
+        running = q, k_pages, v_pages, values, lse, *running[5:]
+        if call.core is not _core:
             call.core.run_plan(call.context, self._handle, self._has_capacity, running)
-        return out if is_plain else call.result(out, values, lse)
+        else:
+            _core.Plan.run(self._core, call.context, running)  # torch.compile drops a bound method's self.
+            if call.framework is not self._last_framework:
+                self._last_framework = call.framework
+                self._direct_type = q.__class__ if hasattr(q, "requires_grad") else None
+        return call.result(out, values, lse)
 
     @never_traced
     def update(

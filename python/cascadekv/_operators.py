@@ -5,7 +5,7 @@ argument that may be a number or a tensor is two arguments here, of which at lea
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from . import _core
 from ._attention import PLANS
 from ._call import Call
+from ._types import Layout, LseBase, State
 
 # Unlike `torch.library.custom_op`, this puts no Python between the dispatcher and a function.
 _LIBRARY = torch.library.Library("cascadekv", "DEF")  # type: ignore[no-untyped-call]
@@ -55,12 +56,21 @@ def _run_plan(
     plan = PLANS.get(handle)
     if plan is None:
         raise ValueError("Plan.run: the plan that this graph was traced with no longer exists")
-    call = Call("Plan.run", "q", q, None, None)
-    scales = _either(k_scale, k_scales), _either(v_scale, v_scales)
-    plan._core.run(
-        call.context, (q, k_pages, v_pages, out, lse, layout, scale, softcap, sinks, mask, lse_base, *scales)
+    plan.run(
+        q,
+        k_pages,
+        v_pages,
+        layout=cast(Layout, layout),
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        mask=mask,
+        k_scale=_either(k_scale, k_scales),
+        v_scale=_either(v_scale, v_scales),
+        return_lse=lse is not None,
+        lse_base=cast(LseBase, lse_base),
+        out=out if lse is None else State(out, lse),
     )
-    plan._last_framework = call.framework
 
 
 def _attention(

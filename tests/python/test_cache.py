@@ -365,7 +365,33 @@ def test_copies_and_growth_are_ordered_against_a_busy_stream(data, is_explicit):
 
 @pytest.mark.default_kernels
 @pytest.mark.only_on("cuda")
-def test_attend_does_not_wait_for_the_gpu(data):
-    cache = small_cache("cuda", dtype="float16")
-    step, inputs = cache.extend([cache.create()], [5]), qkv(data, 5, "float16")
-    assert streams.returns_before_the_gpu(lambda: step.attend(0, *inputs))
+@pytest.mark.parametrize("stream", ["default", "current", "explicit"])
+@pytest.mark.parametrize("options", [{}, FLOAT8], ids=["float16", "float8"])
+def test_steps_do_not_wait_for_the_gpu_and_stay_in_order(data, stream, options):
+    cache = small_cache("cuda", dtype="float16", **options)
+    spare = cache.create()
+    cache.extend([spare], [1000])  # Only growing waits.
+    cache.free(spare)
+    side = torch.cuda.default_stream() if stream == "default" else torch.cuda.Stream()
+    problems, outs = [qkv(data, 300, "float16") for _ in range(6)], []
+
+    def fork_and_extend():
+        """Each step copies a page that the one before it wrote."""
+        sequences, parts = [cache.create()], []
+        for rows in (slice(0, 5), slice(5, 6), slice(6, 300)):
+            sequences += cache.fork(sequences[-1], 1)
+            step = cache.extend(sequences[-1:], [rows.stop - rows.start])
+            with torch.cuda.stream(side):
+                streams.delay(2)
+            with torch.cuda.stream(None if stream == "explicit" else side):
+                inputs = (x[rows] for x in problems[len(outs)])
+                parts.append(step.attend(1, *inputs, stream=side if stream == "explicit" else None))
+        outs.append(parts)
+        for sequence in sequences:
+            cache.free(sequence)
+
+    assert streams.returns_before_the_gpu(fork_and_extend)
+    for (q, k, v), parts in zip(problems, outs, strict=False):
+        if options:
+            k, v = rounded(k, data.tensor(FLOAT8["k_scale"])[1, :, None]), rounded(v, FLOAT8["v_scale"])
+        expect_attention(q, k, v, causal=True).check(torch.cat(parts))

@@ -116,11 +116,7 @@ def test_threads_share_the_queue(data):
         list(pool.map(check, [steps.shared_prefix(data, 160, [3, 9]) for _ in range(4)]))
 
 
-@pytest.mark.parametrize(
-    "place",
-    [resident, pytest.param(lambda *tensors: tensors, marks=pytest.mark.xfail)],
-    ids=["on_device", "from_host"],
-)
+@pytest.mark.parametrize("place", [resident, lambda *tensors: tensors], ids=["on_device", "from_host"])
 def test_a_kv_cache_forks_and_grows(data, place):
     cache = ck.KVCache(layers=2, kv_heads=2, head_dim=128, dtype="float16", device="vulkan", page_size=4)
     root = cache.create()

@@ -46,5 +46,10 @@ struct CacheScales {
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
                const Tensor& slots, Layout layout = Layout::nhd, const Placement& placement = {},
                const CacheScales& scales = {});
+/// The same with slots in host memory, which are read before the call returns. On CUDA that needs neither an
+/// upload nor a wait, and a graph keeps the slots that it captured. Vulkan does not take them.
+void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
+               std::span<const std::int64_t> slots, Layout layout = Layout::nhd,
+               const Placement& placement = {}, const CacheScales& scales = {});
 
 }  // namespace cascadekv

@@ -2,10 +2,11 @@
 #include "cascadekv/kv.h"
 
 namespace cascadekv {
+namespace {
 
-void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               const Tensor& slots, Layout layout, const Placement& placement, const CacheScales& scales) {
-  const Call call("append_kv", {"k_pages", k_pages}, placement);
+/// All but the slots.
+AppendArguments checked(const Call& call, const Tensor& k_pages, const Tensor& v_pages, const Tensor& k,
+                        const Tensor& v, Layout layout, const CacheScales& scales) {
   const bool is_dense = layout == Layout::packed4 || k_pages.rank == 3;
   const CacheShape shape = is_dense ? CacheShape{layout, std::nullopt, {"tokens"}}
                                     : CacheShape{layout, Axis{"pages"}, {"page_size"}};
@@ -22,13 +23,38 @@ void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, co
   call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
   const Axis tokens{"tokens", k.shape[0]};
   call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
-  const AppendArguments arguments{.cache = with_scales(call, cache, scales),
-                                  .k = rows_view(call.placed(k)),
-                                  .v = rows_view(call.placed(v)),
-                                  .slots = call.indices({"slots", slots}, {tokens}),
-                                  .tokens = call.extent({"k", k}, 0)};
+  return {.cache = with_scales(call, cache, scales),
+          .k = rows_view(call.placed(k)),
+          .v = rows_view(call.placed(v)),
+          .slots = {},
+          .tokens = call.extent({"k", k}, 0)};
+}
+
+}  // namespace
+
+void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
+               const Tensor& slots, Layout layout, const Placement& placement, const CacheScales& scales) {
+  const Call call("append_kv", {"k_pages", k_pages}, placement);
+  AppendArguments arguments = checked(call, k_pages, v_pages, k, v, layout, scales);
+  arguments.slots = call.indices({"slots", slots}, {{"tokens", arguments.tokens}});
   if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
   call.finish();
+}
+
+void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
+               std::span<const std::int64_t> slots, Layout layout, const Placement& placement,
+               const CacheScales& scales) {
+  const Call call("append_kv", {"k_pages", k_pages}, placement);
+  if (call.device().kind == DeviceKind::vulkan) {
+    call.fail("slots is a span, which Vulkan does not take; pass a Tensor");
+  }
+  AppendArguments arguments = checked(call, k_pages, v_pages, k, v, layout, scales);
+  if (std::ssize(slots) != arguments.tokens) {
+    call.fail("slots has ", slots.size(), " entries, expected ", arguments.tokens, ", one for each token");
+  }
+  arguments.slots = {slots.data(), true};
+  arguments.has_host_slots = true;
+  if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
 }
 
 }  // namespace cascadekv

@@ -21,13 +21,21 @@ AxisOrder axis_order(Layout layout, bool is_key) {
 }
 
 Axes axes_of(const CacheShape& shape, AxisOrder order) {
-  const Axes outer = shape.outer ? Axes{*shape.outer} : Axes{};
-  std::array<Axis, 3> page{Axis{}, Axis{}, Axis{"dim", shape.dim}};
-  page[order.slots] = shape.slots;
-  page[order.heads] = {"kv_heads", shape.kv_heads};
-  if (order.quads < 0) return outer.then({page[0], page[1], page[2]});
-  page[order.quads] = {"dim/4", shape.dim == Axis::kAny ? Axis::kAny : shape.dim / 4};
-  return outer.then({page[0], page[1], page[2], {"pack", 4}});
+  Axes axes;
+  if (shape.outer) axes.add(*shape.outer);
+  for (int axis = 0; axis < 3; ++axis) {
+    if (axis == order.slots) {
+      axes.add(shape.slots);
+    } else if (axis == order.heads) {
+      axes.add({"kv_heads", shape.kv_heads});
+    } else if (axis == order.quads) {
+      axes.add({"dim/4", shape.dim == Axis::kAny ? Axis::kAny : shape.dim / 4});
+    } else {
+      axes.add({"dim", shape.dim});
+    }
+  }
+  if (order.quads >= 0) axes.add({"pack", 4});
+  return axes;
 }
 
 PagesView pages_view(const Tensor& tensor, int first, AxisOrder order) {

@@ -22,7 +22,7 @@ inline constexpr int64_t kMaxAxis = (1 << 30) - 1;
 struct Axis {
   static constexpr int64_t kAny = -1;
 
-  std::string_view name;
+  const char* name = "";
   int64_t size = kAny;
 };
 
@@ -31,14 +31,15 @@ class Axes {
  public:
   Axes(
       std::initializer_list<Axis> axes = {}) {  // NOLINT(google-explicit-constructor): a list of axes is one.
-    for (const Axis& axis : axes) axes_[rank_++] = axis;
+    for (const Axis& axis : axes) add(axis);
   }
 
   [[nodiscard]] Axes then(std::initializer_list<Axis> more) const {
     Axes longer = *this;
-    for (const Axis& axis : more) longer.axes_[longer.rank_++] = axis;
+    for (const Axis& axis : more) longer.add(axis);
     return longer;
   }
+  void add(Axis axis) { axes_[rank_++] = axis; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] bool matches(const Tensor& tensor) const;
   [[nodiscard]] std::string to_string() const;

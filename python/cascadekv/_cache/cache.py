@@ -141,7 +141,7 @@ class KVCache:
     def extend(self, sequences: Iterable[Sequence], counts: Integers) -> Step:
         """Reserves `counts[i]` new tokens in `sequences[i]`, and returns the step that stores them.
 
-        On CUDA it waits for the device, to send it the step's slots.
+        It waits for the device only if the pool has to grow.
 
         Raises:
             MemoryError: The tokens need more than `max_pages` pages, or more memory than the device has.
@@ -252,7 +252,7 @@ class KVCache:
         owners = np.repeat(np.arange(len(members)), counts)
         positions = np.arange(len(owners)) + (lengths - np.cumsum(counts))[owners]
         pages = indices[indptr[owners] + positions // page_size].astype(np.int64)
-        slots = self._pool.upload(pages * page_size + positions % page_size)
+        slots = self._pool.slots(pages * page_size + positions % page_size)
         # A sequence with no new token reads nothing, so it is planned as empty.
         table = PageTable(indptr, indices, np.where(counts > 0, lengths, 0), page_size)
         return Batch(table, sizes, slots, frozenset())

@@ -1,28 +1,56 @@
 """The memory of a cache: K and V pages `[pages, page_size, kv_heads, dim]` for each layer.
 
-On CUDA, copies run on the default stream, and `upload` waits for the whole device. Each copy comes after one
-upload and before the upload of its step's slots, so it is ordered against attention on any stream.
+On CUDA, copies run on the default stream, and work on any other stream is ordered between them by `use_on`.
+Only growing waits for the device.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._append import append_kv
+from .. import _core
 from .._array import Array, empty, strided_view, to_device
+from .._types import Scale, Tensor
 
 
 class Pool:
     def __init__(self, layers: int, page_size: int, kv_heads: int, dim: int, dtype: str, device: str) -> None:
         self.page_size, self.kv_heads, self.dim = page_size, kv_heads, dim
         self.dtype, self.device = dtype, device
+        self.is_vulkan = device.startswith("vulkan")
         self._page_elements = page_size * kv_heads * dim
         self.layers = [self._allocate(0)] * layers
 
-    def upload(self, indices: NDArray[Any]) -> Array:
-        return to_device(indices, self.device)
+    def slots(self, values: NDArray[Any]) -> Array:
+        """For `append`. They stay on the host if the kernels can take them from there."""
+        return to_device(values.astype(np.int64, copy=False), self.device if self.is_vulkan else "cpu")
+
+    def append(
+        self,
+        context: _core.Context,
+        pages: Iterable[Array],
+        new: Iterable[Tensor],
+        slots: Array,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
+    ) -> None:
+        """`pages` and `new` are K and V."""
+        append = _core.append_kv if slots.device == self.device else _core.append_kv_at_host_slots
+        (k_pages, v_pages), (k, v) = pages, new
+        append(context, k_pages, v_pages, k, v, slots, "NHD", k_scale, v_scale)
+
+    @contextlib.contextmanager
+    def use_on(self, stream: int) -> Iterator[None]:
+        """Work queued on `stream` meanwhile comes after all earlier use of the pool, and before all later."""
+        memory = self.layers[0][0]._memory
+        memory.order_before(stream)
+        try:
+            yield
+        finally:
+            memory.order_after(stream)
 
     def grow(self, capacity: int, is_live: NDArray[np.bool_]) -> None:
         """Moves one layer at a time, so the peak is the new pool and one old layer.
@@ -30,7 +58,7 @@ class Pool:
         If memory runs out midway, every layer still holds the `len(is_live)` pages that it had.
         """
         count = len(is_live)
-        targets = self.upload(np.where(is_live, np.arange(count), -1))
+        targets = to_device(np.where(is_live, np.arange(count), -1), self.device)
         for layer, old in enumerate(self.layers):
             new = self._allocate(capacity)
             if count > 0:
@@ -39,13 +67,10 @@ class Pool:
 
     def copy(self, targets_of: Mapping[int, Sequence[int]]) -> None:
         """Copies each source page to all of its targets, in every layer."""
-        uploaded = self.upload(np.concatenate(list(targets_of.values())))
-        done = 0
         for source, targets in targets_of.items():
-            ids = uploaded[done : done + len(targets)]
+            ids = self.slots(np.array(targets))
             for pages in self.layers:
                 self._store(pages, pages, ids, len(targets), first=source, step=0)
-            done += len(targets)
 
     def _allocate(self, capacity: int) -> tuple[Array, Array]:
         shape = (capacity, self.page_size, self.kv_heads, self.dim)
@@ -62,9 +87,9 @@ class Pool:
         step: int,
     ) -> None:
         """Page `first + i * step` of `source` goes to page `ids[i]` of `target`."""
-        k_pages, v_pages = (self._as_tokens(pages, pages.shape[0], 0, 1) for pages in target)
-        k, v = (self._as_tokens(pages, count, first, step) for pages in source)
-        append_kv(k_pages, v_pages, k, v, ids)
+        into = (self._as_tokens(pages, pages.shape[0], 0, 1) for pages in target)
+        new = (self._as_tokens(pages, count, first, step) for pages in source)
+        self.append(_core.Context("KVCache.extend", 0, False, None), into, new, ids)
 
     def _as_tokens(self, pages: Array, count: int, first: int, step: int) -> Array:
         """To `append_kv`, a whole page is one token with `page_size * kv_heads` heads."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _core
 from .._array import Array
 from .._attention import Plan, plan
-from .._call import Call, never_traced
+from .._call import Call, never_traced, stream_handle
 from .._frameworks import not_an_array
 from .._tables import PageTable
 from .._types import RunOptions, StreamLike, Tensor
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _CALL = "Step.attend"
 _OPTIONS = RunOptions.__optional_keys__ - {"layout"}
+_ALREADY_ORDERED = contextlib.nullcontext()
 
 #: By (q_heads, window).
 Plans = dict[tuple[int, int | None], Plan]
@@ -36,7 +37,7 @@ class Batch(NamedTuple):
     table: PageTable
     counts: list[int]
     slots: Array
-    """On the pool's device, one for each new token."""
+    """From `Pool.slots`, one for each new token."""
     unreadable: frozenset[int]
     """Layers in which an earlier step left some of these sequences' tokens unstored."""
 
@@ -86,26 +87,26 @@ class Step:
             )
         if window is not None:
             window = integer(_CALL, "window", window, 1, 2**63 - 1)
-        call = Call(_CALL, "q", q, None, stream)
+        pool = self._pool
+        call = Call(_CALL, "q", q, pool.device if pool.is_vulkan else None, stream)
         q_heads = self._heads(call, "q", q, None)
-        self._heads(call, "k", k, self._pool.kv_heads)
-        self._heads(call, "v", v, self._pool.kv_heads)
+        self._heads(call, "k", k, pool.kv_heads)
+        self._heads(call, "v", v, pool.kv_heads)
         k_scale, v_scale = run_options.get("k_scale"), run_options.get("v_scale")
         if scales := self._format.scales:
             k_scale = run_options["k_scale"] = scales[0].for_layer(_CALL, layer, k_scale)
             v_scale = run_options["v_scale"] = scales[1].for_layer(_CALL, layer, v_scale)
-        planned = self._plans.get((q_heads, window))
-        if planned is None:
-            if stream is None and (index := call.framework.cuda_index(q)) >= 0:
-                planned = self._plan(q_heads, window, call.framework.current_stream(index))
-            else:
-                planned = self._plan(q_heads, window, stream)
+        if (index := call.framework.cuda_index(q)) < 0:
+            handle = 0
+        else:
+            handle = call.framework.current_stream(index) if stream is None else stream_handle(_CALL, stream)
+        planned = self._plans.get((q_heads, window)) or self._plan(q_heads, window, handle)
 
-        # The call's context, unlike a plain append_kv, follows the stream of `q` and not that of the pages.
-        pages = self._pool.layers[layer]
-        _core.append_kv(call.context, *pages, k, v, self._batch.slots, "NHD", k_scale, v_scale)
-        self._unstored.add(layer)  # What a refused call stored is never read.
-        result = planned.run(q, *pages, stream=stream, **run_options)
+        pages = pool.layers[layer]
+        with pool.use_on(handle) if handle else _ALREADY_ORDERED:
+            pool.append(call.context, pages, (k, v), self._batch.slots, k_scale, v_scale)
+            self._unstored.add(layer)  # What a refused call stored is never read.
+            result = planned.run(q, *pages, stream=stream, **run_options)
         self._unstored.remove(layer)
         if scales:
             scales[0].settle(layer, k_scale)
@@ -120,7 +121,7 @@ class Step:
         shape, dtype, device = call.context.summary(name, array)
         if dtype != self._format.dtype:
             raise TypeError(f"{_CALL}: {name} has dtype {dtype}, expected the cache's {self._format.dtype}")
-        if device != pool.device:
+        if device != pool.device and not (pool.is_vulkan and device == "cpu"):
             raise ValueError(f"{_CALL}: {name} is on {device}, expected the cache's {pool.device}")
         if len(shape) != 3 or shape != (rows, heads or shape[1], pool.dim) or shape[1] % pool.kv_heads:
             wanted = heads or f"a multiple of {pool.kv_heads}"
@@ -130,7 +131,7 @@ class Step:
             )
         return shape[1]
 
-    def _plan(self, q_heads: int, window: int | None, stream: StreamLike | None) -> Plan:
+    def _plan(self, q_heads: int, window: int | None, stream: int) -> Plan:
         pool, batch = self._pool, self._batch
         planned = self._spare_plans.pop((q_heads, window), None)
         if planned is None:
