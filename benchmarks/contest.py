@@ -1,5 +1,6 @@
 """Contenders are checked against float64 one by one, then timed together."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -68,6 +69,10 @@ class Contest:
                 self._graphs[name] = Graph(run, self._layers)
         except Exception as failure:
             self._row.failures[name] = describe_failure(failure)
+            with contextlib.suppress(
+                RuntimeError
+            ):  # A peer's failed launch makes torch's next one raise too.
+                torch.ones(1, device=self._device)
             return
         self._runs[name] = run
         if note:
