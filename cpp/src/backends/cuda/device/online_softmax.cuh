@@ -145,7 +145,7 @@ class OnlineSoftmax {
     // Rounded like the offset, the greatest score cancels it exactly.
 #pragma unroll
     for (int index = 0; index < scores.kPerRow; ++index) {
-      scores.at(half, index) = __fadd_rn(fmaf(scores.at(half, index), to_log2(), kHeadroom), offset);
+      scores.at(half, index) = __fadd_rn(fmaf(scores.at(half, index), to_log2(), -kHeadroom), offset);
     }
     return {1, kHeadroom};
   }
