@@ -75,7 +75,7 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   MachineModel model;  // Measured on an H100.
   model.bytes_per_ns = card.bytes_per_ns;
   model.partial_bytes_per_ns = 0.6 * card.bytes_per_ns;
-  model.reread_cost = 0.5;
+  model.reread_cost = 0.57;
   model.merge_start = 3000;
   model.unevenness = 0.15;
   model.top_speedup = 3;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstdint>
 
 namespace cascadekv::cuda {
@@ -14,8 +15,8 @@ constexpr size_t kSmallestStaging = size_t{16} << 10U;
 constexpr size_t kPinnedAtOnce = size_t{1} << 20U;
 
 unsigned long long id_of(cudaStream_t stream) {
-  unsigned long long id = 0;
-  check(cudaStreamGetId(stream, &id), "query a stream");
+  unsigned long long id = ULLONG_MAX;  // The default stream is never replaced.
+  if (stream != nullptr) check(cudaStreamGetId(stream, &id), "query a stream");
   return id;
 }
 

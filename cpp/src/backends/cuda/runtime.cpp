@@ -1,5 +1,7 @@
 #include "backends/cuda/runtime.h"
 
+#include <cuda.h>
+
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
@@ -39,6 +41,43 @@ Card Card::query(int index) {
       .memory = properties.totalGlobalMem,
       .shared_per_multiprocessor = properties.sharedMemPerMultiprocessor,
       .bytes_per_ns = std::max(50.0, kSustainedBandwidth * transfers_per_ns * properties.memoryBusWidth / 8)};
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "open the driver");
+  if (function == nullptr) throw DeviceError(text("the CUDA driver lacks ", name));
+  return function;
+}
+
+cudaKernel_t find_kernel(const void* symbol) {
+  cudaKernel_t kernel = nullptr;
+  check(cudaGetKernel(&kernel, symbol), "load a kernel");
+  return kernel;
+}
+
+void launch_kernel(cudaKernel_t kernel, const Geometry& geometry, const void** parameters,
+                   const Queue& queue) {
+  static const auto launch =
+      reinterpret_cast<decltype(&cuLaunchKernelEx)>(driver_function("cuLaunchKernelEx"));
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const auto& [grid, block, shared_bytes] = geometry;
+  const CUlaunchConfig config{grid.x,
+                              grid.y,
+                              grid.z,
+                              block.x,
+                              block.y,
+                              block.z,
+                              static_cast<unsigned>(shared_bytes),
+                              queue.stream,
+                              &overlap,
+                              queue.card.major >= 9 ? 1U : 0U};
+  // The driver and the runtime number their errors alike.
+  check(static_cast<cudaError_t>(
+            launch(&config, reinterpret_cast<CUfunction>(kernel), const_cast<void**>(parameters), nullptr)),
+        "launch a kernel");
 }
 
 DeviceScope::DeviceScope(int index) {

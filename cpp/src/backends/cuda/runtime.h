@@ -33,6 +33,20 @@ struct Queue {
   cudaStream_t stream;
 };
 
+struct Geometry {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+};
+
+/// A function of the driver, which is never linked.
+void* driver_function(const char* name);
+cudaKernel_t find_kernel(const void* symbol);
+/// Straight through the driver, which takes the host less time. The kernel may start before the last one
+/// ends.
+void launch_kernel(cudaKernel_t kernel, const Geometry& geometry, const void** parameters,
+                   const Queue& queue);
+
 /// Makes a device current on this thread for a scope. It never throws: the next call reports a failure.
 class DeviceScope {
  public:

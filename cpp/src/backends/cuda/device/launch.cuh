@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cuda/runtime.h"
 #include "cascadekv/errors.h"
@@ -27,12 +28,6 @@ inline dim3 grid_of(std::int64_t blocks) {
   return {static_cast<unsigned>(blocks)};
 }
 
-struct Geometry {
-  dim3 grid;
-  dim3 block;
-  size_t shared_bytes = 0;
-};
-
 /// In place of a size: the kernel has no shared memory, but must run where all of it is set aside for
 /// another.
 inline constexpr int kBesideAttention = -1;
@@ -52,11 +47,11 @@ void launch(const Queue& queue, const Geometry& geometry, const Parameters&... p
       prepared_devices |= device;
     }
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{geometry.grid, geometry.block, geometry.shared_bytes,
-                                  queue.stream,  &overlap,       queue.card.major >= 9 ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kKernel, parameters...), "launch a kernel");
+  static const cudaKernel_t kernel = find_kernel(reinterpret_cast<const void*>(kKernel));
+  // The driver copies bytes, so the types must be just the kernel's.
+  static_assert(std::is_same_v<decltype(kKernel), void (*)(Parameters...)>);
+  const void* addresses[] = {&parameters...};
+  launch_kernel(kernel, geometry, addresses, queue);
 }
 
 }  // namespace cascadekv::cuda

@@ -11,12 +11,8 @@ namespace {
 constexpr int kFewestBoxRows = 8;
 
 bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int box_rows) {
-  static const auto encode_tiled = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "find the tensor copy engine");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode_tiled =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const std::array<int64_t, 3> counts{cache.page_size, cache.kv_heads, cache.pages};
   const std::array<int64_t, 3> steps{pages.slot_stride, pages.head_stride, pages.page_stride};
   std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(cache.dim)};
@@ -28,8 +24,7 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
   }
   const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
-  return encode_tiled != nullptr &&
-         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data, sizes.data(), byte_strides.data(),
+  return encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data, sizes.data(), byte_strides.data(),
                       box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
