@@ -75,12 +75,14 @@ std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
   if (!has_operands || !is_stageable || heads.dim > kMaxMatrixDim) return std::nullopt;
 
   const int32_t padded = round_up(heads.dim, 32);
+  // A step must be enough bytes in flight to keep memory busy, and few enough to wait in registers.
+  const bool has_small_keys = padded * size_of(heads.kv_dtype) <= 128 && !card.is_software();
   Variant variant{.threads = kSubgroups * shape.lanes,
                   .input_type = static_cast<int32_t>(heads.kv_dtype),
                   .rows = kSubgroups * shape.m,
                   .padded_dim = padded,
                   .dim = heads.dim,
-                  .step_keys = 2 * shape.n,
+                  .step_keys = (has_small_keys ? 4 : 2) * shape.n,
                   .m = shape.m,
                   .n = shape.n,
                   .k = shape.k,
@@ -93,7 +95,7 @@ std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
                 matrix_leg_keys(card)};
   const double slowness = slowness_of(card);
   kernel.model.tiles = {{shape.m, slowness * 10 * padded / 128, slowness * 3000},
-                        {variant.rows, slowness * 30 * padded / 128, slowness * 4000}};
+                        {variant.rows, slowness * 40 * padded / 128, slowness * 4000}};
   return kernel;
 }
 

@@ -43,8 +43,9 @@ const float kLowest = -3.4028234e38;
 const float kStagedScale = kInputType == kFloat8 ? 256.0 : 1.0;
 
 const int kLanes = kThreads / (kRows / kM);
-const int kLanesPerRow = kLanes / kM;
+const int kLanesPerRow = kLanes / kM;  // 1, 2 or 4.
 const int kOwnQuads = kN / 4 / kLanesPerRow;
+// 2 or 4. Code for each is spelled out, since a loop with a barrier in it may not be unrolled.
 const int kKeyTiles = kStepKeys / kN;
 const int kChannelTiles = kPaddedDim / kN;
 // An octet is eight channels, and fills one uvec4 once staged. An odd pitch spreads rows over the banks.
@@ -65,10 +66,24 @@ shared uint64_t value_addresses[kThreads];
 
 Left queries[kPaddedDim / kK];
 Floats scores[kKeyTiles];
-Floats sums[kChannelTiles];
-Floats peaks;   // Equal along each row.
-Floats totals;  // A row's total is spread over its columns.
-float peak;     // Of own_row().
+float peak;  // Of own_row().
+
+// The matrices that last from step to step, as this lane's elements of them. Given whole matrices that change
+// under a condition, NVIDIA's compiler keeps two copies and spills.
+const int kSums = 0;
+const int kPeaks = kChannelTiles;  // Equal along each row.
+const int kTotals = kPeaks + 1;    // A row's total is spread over its columns.
+float kept[kTotals + 1][kN];
+
+#define FOR_EACH(element) [[unroll]] for (int element = 0; element < scores[0].length(); ++element)
+
+void keep(int index, Floats matrix) { FOR_EACH(element) kept[index][element] = matrix[element]; }
+
+Floats kept_matrix(int index) {
+  Floats matrix = Floats(0.0);
+  FOR_EACH(element) matrix[element] = kept[index][element];
+  return matrix;
+}
 
 int first_row() { return int(gl_SubgroupID) * kM; }
 // In work on single rows, kLanesPerRow lanes share a row and take its quads or octets in turn.
@@ -212,10 +227,10 @@ struct Units {
 
 bool passes_peaks(Units units) {
   float excess = -kInfinity;
-  [[unroll]] for (int element = 0; element < peaks.length(); ++element) {
+  FOR_EACH(element) {
     float top = scores[0][element];
     [[unroll]] for (int tile = 1; tile < kKeyTiles; ++tile) top = max(top, scores[tile][element]);
-    excess = max(excess, top - peaks[element]);
+    excess = max(excess, top - kept[kPeaks][element]);
   }
   return excess * units.to_log2 > kHeadroom;
 }
@@ -247,25 +262,26 @@ void settle_rows(Row row, int first_key, Units units) {
   if (kKeyTiles == 4) {
     top = max(top, max(settle_tile(2, row, first_key, units), settle_tile(3, row, first_key, units)));
   }
-  [[unroll]] for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
-    top = max(top, subgroupShuffleXor(top, distance));
-  }
+  if (kLanesPerRow > 1) top = max(top, subgroupShuffleXor(top, 1));
+  if (kLanesPerRow > 2) top = max(top, subgroupShuffleXor(top, 2));
   precise const float drop = peak - top;
   const Floats decays = along_rows(exp2(drop * units.to_log2));
   peak = top;
-  peaks = along_rows(peak);
-  totals *= decays;
-  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) sums[tile] *= decays;
+  keep(kPeaks, along_rows(peak));
+  FOR_EACH(element) kept[kTotals][element] *= decays[element];
+  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
+    FOR_EACH(element) kept[kSums + tile][element] *= decays[element];
+  }
 }
 
 // No device has a bfloat16 accumulator to round weights in, so for that type each becomes the float whose
 // float16 rounding has the same bits.
 Halves weights_of(int tile, Units units) {
-  Floats weights;
-  [[unroll]] for (int element = 0; element < peaks.length(); ++element) {
-    precise const float drop = scores[tile][element] - peaks[element];
+  Floats weights = Floats(0.0);
+  FOR_EACH(element) {
+    precise const float drop = scores[tile][element] - kept[kPeaks][element];
     const float weight = exp2(fma(drop, units.to_log2, kWeightBits));
-    totals[element] += weight;
+    kept[kTotals][element] += weight;
     weights[element] =
         kOperandType == kFloat16 ? weight : uintBitsToFloat(floatBitsToUint(weight) >> 3) * ldexp(1.0, 112);
   }
@@ -284,7 +300,7 @@ void add_values(int first_tile, Units units) {
     [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
       Right values;
       coopMatLoad(values, tiles, kValueTile + (first_tile * kN + key) * kPitch + tile * kN / 8, kPitch, kByRows);
-      sums[tile] = coopMatMulAdd(weights, values, sums[tile]);
+      keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
     }
   }
   meet_lanes();
@@ -299,7 +315,8 @@ uint operand_pair(vec2 values) {
 void stage_sums(int first_tile) {
   meet_lanes();
   [[unroll]] for (int tile = 0; tile < kChannelTiles / 2; ++tile) {
-    coopMatStore(sums[first_tile + tile], tiles, first_row() * kPitch + tile * kN / 4, kPitch, kByRows);
+    const Floats sums = kept_matrix(kSums + first_tile + tile);
+    coopMatStore(sums, tiles, first_row() * kPitch + tile * kN / 4, kPitch, kByRows);
   }
   meet_lanes();
 }
@@ -333,13 +350,12 @@ void store_half(Ending ending, int first_channel) {
 
 void finish(Task task, Row row, Units units) {
   float total = 0.0;
-  to_scratch(totals);
+  to_scratch(kept_matrix(kTotals));
   [[unroll]] for (int quad = 0; quad < kOwnQuads; ++quad) {
     total += dot(uintBitsToFloat(scratch[own_quad(quad)]), vec4(1));
   }
-  [[unroll]] for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
-    total += subgroupShuffleXor(total, distance);
-  }
+  if (kLanesPerRow > 1) total += subgroupShuffleXor(total, 1);
+  if (kLanesPerRow > 2) total += subgroupShuffleXor(total, 2);
   const bool is_real = own_row() < task.rows;
   Ending ending;
   if (is_real) {
@@ -377,15 +393,15 @@ void main() {
   const bool is_plain = !kEditsScores && scale > 1e-30 && scale < 1e30;
   const Units units = is_plain ? Units(false, 1.0, scale * kLog2E) : Units(true, scale, kLog2E);
   peak = kLowest;
-  peaks = Floats(kLowest);
-  totals = Floats(0.0);
-  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) sums[tile] = Floats(0.0);
+  keep(kPeaks, Floats(kLowest));
+  keep(kTotals, Floats(0.0));
+  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) keep(kSums + tile, Floats(0.0));
 
   int listed = kStepKeys % kThreads;
   [[dont_unroll]] for (int first_key = key_begin; first_key < key_end; first_key += kStepKeys) {
     const int next_key = first_key + kStepKeys;
     stage(key_end - first_key);
-    if (next_key < key_end) fetch(listed);
+    fetch(listed);
     barrier();
     listed += kStepKeys;
     if (listed == kThreads) {
