@@ -43,12 +43,14 @@ test: install-dev
 
 # Debian's lavapipe has no cooperative matrices. This one takes seconds for each pipeline, so the tests are few.
 LAVAPIPE = $(abspath $(BUILD))/lavapipe
+MATRIX_TESTS = VK_ICD_FILENAMES=$$(echo $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json) LP_NATIVE_VECTOR_WIDTH=256 \
+	$(BUILD)/dev/tests/cpp/cascadekv_tests \
+	--gtest_filter='*/Attention*cooperative:*/Known*cooperative*:*/Vulkan*cooperative-*Random*:*Widest*'
 
 test-matrices: install-dev
 	test -d $(LAVAPIPE) || micromamba create --yes --quiet --prefix $(LAVAPIPE) --channel conda-forge mesa-lavapipe
-	VK_ICD_FILENAMES=$$(echo $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json) CASCADEKV_TEST_REQUIRE=vulkan \
-		$(BUILD)/dev/tests/cpp/cascadekv_tests --gtest_brief=1 \
-		--gtest_filter='*vulkan_cooperative*-*Random*:*Mobile*:*Shapes*:*SplitKv*:*States*:*Append*:*Widest*:*Arguments*'
+	$(MATRIX_TESTS) --gtest_list_tests | grep cooperative >/dev/null
+	$(MATRIX_TESTS) --gtest_brief=1
 
 NEON_CMAKE = cmake --toolchain $(abspath tests/cpp/aarch64.cmake)
 
