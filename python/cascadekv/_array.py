@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,11 @@ class Array:
         if len(kept) > _MAX_RANK:
             raise IndexError(f"Array: the index makes {len(kept)} axes, expected at most {_MAX_RANK}")
         return strided_view(self, [size for size, _ in kept], [stride for _, stride in kept], offset)
+
+    def __iter__(self) -> Iterator["Array"]:
+        if not self.shape:
+            raise TypeError("Array: an array of no axes cannot be iterated")
+        return (self[index] for index in range(self.shape[0]))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Array":
         """A view of a contiguous array with another shape, in which one size may be -1."""

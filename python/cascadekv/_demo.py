@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from . import reference
 from ._array import empty, to_device
 from ._attention import plan
+from ._devices import devices, synchronize
 from ._tables import PageTable
 from ._types import Share
 
@@ -35,7 +36,8 @@ _GPU_SIZE = _Size(requests=128, prompt_pages=512, document_pages=128, own_pages=
 
 def demo(device: str) -> bool:
     """Prints the forest found, the error and the times. Returns whether the error is within its bound."""
-    size = _CPU_SIZE if device == "cpu" else _GPU_SIZE
+    resolved = empty(0, "float32", device).device
+    size = _GPU_SIZE if any(found.name == resolved and found.is_gpu for found in devices()) else _CPU_SIZE
     rng = np.random.default_rng(0)
     pages = _block_table(size, rng)
     length = pages.shape[1] * _PAGE_SIZE
@@ -74,12 +76,10 @@ def demo(device: str) -> bool:
     print(f"\nWorst relative error against float64, over {len(sampled)} requests: {error:.1e}", end=" ")
     print(f"(the bound is {_FLOAT16_BOUND:.0e})")
 
-    fence = empty(1, "float32", device)
-
     def sample(share: Share) -> None:
         for _ in range(size.runs_per_sample):
             plans[share].run(*inputs, out=out)
-        fence.numpy()  # Waits for the device.
+        synchronize(device)
 
     seconds = _median_seconds({share: functools.partial(sample, share) for share in shares})
     shared, unshared = (seconds[share] * 1e3 / size.runs_per_sample for share in shares)

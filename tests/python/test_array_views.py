@@ -53,6 +53,10 @@ def test_a_view_shares_and_keeps_its_memory(device):
     assert k.numpy().sum() == 8, f"overwritten by one of {others}"
 
 
+def test_iteration_gives_views_of_the_first_axis():
+    assert [view.numpy().tolist() for view in ck.to_device(VALUES, "cpu")] == VALUES.tolist()
+
+
 def test_a_view_exports_its_strides():
     array = ck.to_device(VALUES, "cpu")
     exported = np.from_dlpack(array[1:, ::2])
@@ -76,6 +80,7 @@ def test_reshape(shape):
         (lambda a: a[..., 0, ...], IndexError, r"one \.\.\."),
         (lambda a: a[None, None, None], IndexError, "makes 6 axes, expected at most 5"),
         (lambda a: a[[0, 1]], TypeError, "an index is a list"),
+        (lambda a: list(a[0, 0, 0]), TypeError, "no axes cannot be iterated"),
         (lambda a: a[True], TypeError, "an index is a bool"),
         (lambda a: a.reshape(7, -1), ValueError, "expected 120 elements"),
         (lambda a: a.reshape(-1, -120), ValueError, "expected 120 elements"),

@@ -24,22 +24,25 @@ Gpu::Gpu(const Card& opened)
       staging_(card, driver, queue, Use::staging) {}
 
 void Gpu::upload(void* destination, const void* source, size_t bytes) {
+  if (bytes == 0) return;
   const Spot target = memory.find(destination, bytes);
   if (target.mapped() != nullptr && bytes > kChunkBytes) {
     queue.finish();
     std::memcpy(target.mapped(), source, bytes);
     return;
   }
+  // Two chunks take turns. They are allocated first, so a lack of memory leaves the destination as it was.
+  std::shared_ptr<void> chunks = staging_.allocate(std::min(2 * kChunkBytes, bytes));
+  const Spot first = staging_.find(chunks.get(), 0);
   for (size_t done = 0; done < bytes; done += kChunkBytes) {
     const size_t size = std::min(kChunkBytes, bytes - done);
+    const Spot staged{first.block, first.offset + done % (2 * kChunkBytes)};
     const uint64_t previous = done == 0 ? 0 : queue.flush();
-    std::shared_ptr<void> chunk = staging_.allocate(size);
-    const Spot staged = staging_.find(chunk.get(), size);
     std::memcpy(staged.mapped(), static_cast<const std::byte*>(source) + done, size);
     queue.copy({target.block, target.offset + done}, staged, size);
-    queue.keep_until_done(std::move(chunk));
     if (done > 0) queue.wait(previous);
   }
+  queue.keep_until_done(std::move(chunks));
 }
 
 void Gpu::download(void* destination, const void* source, size_t bytes) {
