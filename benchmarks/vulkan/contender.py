@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import cascadekv
 import torch
-from cascadekv._devices import synchronize
 from torch.utils.dlpack import from_dlpack
 
 from ..cell import Cell, make_plan
@@ -34,7 +33,7 @@ def ours(cell: Cell, device: str) -> Contender:
     def run() -> None:
         for k, v in layers:
             plan.run(q, k, v, out=out)
-        synchronize(device)
+        cascadekv.synchronize(device)
 
     return Contender(len(layers), run, lambda: from_dlpack(cascadekv.to_device(out, "cpu")))
 
@@ -44,6 +43,7 @@ def medians(contenders: Mapping[str, Contender], rounds: int = ROUNDS) -> dict[s
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
+            contender.run()  # Each has a Vulkan device of its own, and a GPU is slow to switch between them.
             start = time.perf_counter()
             contender.run()
             samples[name].append((time.perf_counter() - start) * 1e6 / contender.layers)

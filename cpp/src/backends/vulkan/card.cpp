@@ -123,6 +123,7 @@ std::optional<Matrices> matrices_of(const Card& card, bool may_have_bfloat16) {
   const auto shapes = listed<VkCooperativeMatrixPropertiesKHR>(
       std::bind_front(instance().vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, card.handle),
       {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
+  std::optional<Matrices> best;
   for (const auto& [m, n, k] : {std::array{16, 16, 16}, {16, 8, 16}, {8, 16, 16}, {8, 8, 16}, {8, 8, 8}}) {
     const auto has = [&, size = std::tuple(m, n, k)](VkComponentTypeKHR operands, VkComponentTypeKHR sums) {
       return std::ranges::any_of(shapes, [&](const VkCooperativeMatrixPropertiesKHR& shape) {
@@ -132,19 +133,16 @@ std::optional<Matrices> matrices_of(const Card& card, bool may_have_bfloat16) {
       });
     };
     const int lanes = std::clamp<int>(2 * m, v13.minSubgroupSize, v13.maxSubgroupSize);
-    if (lanes >= m && lanes <= m * n / 4 &&
+    if (lanes >= std::max(m, n) && lanes <= m * n / 4 &&
         has(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR) &&
         has(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT16_KHR)) {
-      return Matrices{
-          m,
-          n,
-          k,
-          lanes,
-          sets_lanes,
-          may_have_bfloat16 && has(VK_COMPONENT_TYPE_BFLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR)};
+      const bool has_bfloat16 =
+          may_have_bfloat16 && has(VK_COMPONENT_TYPE_BFLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR);
+      if (!best) best = Matrices{m, n, k, lanes, sets_lanes, has_bfloat16, n};
+      if (m == best->m && k == best->k && has_bfloat16 == best->has_bfloat16) best->least_n = n;
     }
   }
-  return std::nullopt;
+  return best;
 }
 
 /// Fills in the rest of a card of Vulkan 1.2 or newer, and returns what it lacks.

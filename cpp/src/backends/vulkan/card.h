@@ -17,6 +17,7 @@ struct Matrices {
   int lanes;        ///< The subgroup size to run them with.
   bool sets_lanes;  ///< The device has others too, so a pipeline must ask for that one.
   bool has_bfloat16;
+  int least_n;  ///< Of the usable shapes that differ from this one in n alone.
 };
 
 struct Card {

@@ -75,27 +75,38 @@ std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
   if (!has_operands || !is_stageable || heads.dim > kMaxMatrixDim) return std::nullopt;
 
   const int32_t padded = round_up(heads.dim, 32);
-  // A step must be enough bytes in flight to keep memory busy, and few enough to wait in registers.
-  const bool has_small_keys = padded * size_of(heads.kv_dtype) <= 128 && !card.is_software();
+  // Wide heads leave few registers, and narrow matrices allow a short step.
+  const int32_t n = padded > 128 ? shape.least_n : shape.n;
   Variant variant{.threads = kSubgroups * shape.lanes,
                   .input_type = static_cast<int32_t>(heads.kv_dtype),
                   .rows = kSubgroups * shape.m,
                   .padded_dim = padded,
                   .dim = heads.dim,
-                  .step_keys = (has_small_keys ? 4 : 2) * shape.n,
+                  .step_keys = 4 * n,
                   .m = shape.m,
-                  .n = shape.n,
+                  .n = n,
                   .k = shape.k,
                   .is_software = card.is_software() ? 1 : 0};
+  // A step must be enough bytes in flight to keep memory busy, and few enough to wait in registers.
+  if (padded * size_of(heads.kv_dtype) > 128 || 2 * variant.step_keys > variant.threads ||
+      shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) {
+    variant.step_keys = 2 * n;
+  }
   if (shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) return std::nullopt;
 
   Kernel kernel{heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16,
                 model_without_tiles(card, 2, variant.step_keys),
-                {variant, variant},
+                {},
                 matrix_leg_keys(card)};
+  // Measured on an H100 at dim 128, by the subgroups that have rows. The softmax does not shrink with the
+  // dim.
   const double slowness = slowness_of(card);
-  kernel.model.tiles = {{shape.m, slowness * 10 * padded / 128, slowness * 3000},
-                        {variant.rows, slowness * 40 * padded / 128, slowness * 4000}};
+  const double width = 0.2 + 0.8 * padded / 128;
+  for (const TileClass& busy : {TileClass{1, 25, 4000}, {2, 30, 4500}, {kSubgroups, 42, 5000}}) {
+    kernel.model.tiles.push_back(
+        {busy.rows * shape.m, slowness * width * busy.per_key, slowness * busy.per_task});
+    kernel.variants.push_back(variant);
+  }
   return kernel;
 }
 

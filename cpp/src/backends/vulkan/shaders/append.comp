@@ -37,11 +37,13 @@ float rounded_quotient(float dividend, float divisor) {
   return sign(rough) * ldexp(float(mantissa), top_exponent - bottom_exponent - places);
 }
 
-void store(PagesView pages, HeadScales scales, RowsView rows, int token, int64_t page, int slot, int head, int quad) {
+void store(PagesView pages, HeadScales scales, RowsView rows, int token, int64_t page, int slot, int head,
+           int quad) {
   const int count = arguments.dim - 4 * quad;
   const int dtype = arguments.cache_dtype;
   const uint64_t source = advanced(address_in(rows, token, head), 4 * quad, kInputType);
-  const uint64_t target = advanced(address_in(pages, dtype, page, slot, head), quad * pages.quad_stride, dtype);
+  const uint64_t target =
+      advanced(address_in(pages, dtype, page, slot, head), quad * pages.quad_stride, dtype);
   const uvec4 bits = load_quad_bits(source, kInputType, count, is_whole_quad(source, kInputType, count));
   if (dtype == kInputType) {
     store_quad_bits(target, kInputType, count, bits);

@@ -20,7 +20,7 @@ spirv_execution_mode(capabilities = [4467], 4462, 16);
 
 layout(constant_id = 5) const int kPaddedDim = 128;  // A multiple of 32.
 layout(constant_id = 6) const int kDim = 128;
-layout(constant_id = 7) const int kStepKeys = 32;
+layout(constant_id = 7) const int kStepKeys = 32;  // At most half of kThreads.
 layout(constant_id = 8) const int kM = 16;
 layout(constant_id = 9) const int kN = 16;
 layout(constant_id = 10) const int kK = 16;
@@ -131,7 +131,8 @@ uvec4 as_operands(uvec4 stored) {
 // The key and the octet of a thread's `index`-th share of a step.
 ivec2 share_of(int index) {
   if (kThreads % kOctets == 0) {
-    return ivec2(quotient(thread_index(), kOctets) + index * (kThreads / kOctets), remainder(thread_index(), kOctets));
+    const int key = quotient(thread_index(), kOctets) + index * (kThreads / kOctets);
+    return ivec2(key, remainder(thread_index(), kOctets));
   }
   const int flat_index = thread_index() + index * kThreads;
   return ivec2(quotient(flat_index, kOctets), remainder(flat_index, kOctets));
@@ -154,7 +155,7 @@ void fetch(int listed) {
   }
 }
 
-// The repeats that fill up a last step get values of 0, since even a weight of 0 would turn an infinity into NaN.
+// The repeats that fill up a last step get values of 0, since a weight of 0 turns an infinity into NaN.
 void stage(int keys) {
   [[unroll]] for (int index = 0; index < kOwnOctets; ++index) {
     const ivec2 share = share_of(index);
@@ -214,7 +215,9 @@ Floats from_scratch() {
 }
 
 Floats along_rows(float value) {
-  [[unroll]] for (int quad = 0; quad < kOwnQuads; ++quad) scratch[own_quad(quad)] = uvec4(floatBitsToUint(value));
+  [[unroll]] for (int quad = 0; quad < kOwnQuads; ++quad) {
+    scratch[own_quad(quad)] = uvec4(floatBitsToUint(value));
+  }
   return from_scratch();
 }
 
@@ -225,6 +228,7 @@ struct Units {
   float to_log2;
 };
 
+// For this lane.
 bool passes_peaks(Units units) {
   float excess = -kInfinity;
   FOR_EACH(element) {
@@ -297,9 +301,10 @@ void add_values(int first_tile, Units units) {
   [[unroll]] for (int key = 0; key < 2 * kN; key += kK) {
     Left weights;
     coopMatLoad(weights, scratch, own_scratch + key / 8, kScratchPitch, kByRows);
+    const int first_value = kValueTile + (first_tile * kN + key) * kPitch;
     [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
       Right values;
-      coopMatLoad(values, tiles, kValueTile + (first_tile * kN + key) * kPitch + tile * kN / 8, kPitch, kByRows);
+      coopMatLoad(values, tiles, first_value + tile * kN / 8, kPitch, kByRows);
       keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
     }
   }
@@ -321,7 +326,7 @@ void stage_sums(int first_tile) {
   meet_lanes();
 }
 
-// Writes the half of own_row() that is in the tiles. The usual cases come first, without a branch for each quad.
+// Writes the half of own_row() that is in the tiles. The usual cases need no branch for each quad.
 void store_half(Ending ending, int first_channel) {
   const Target target = ending.target;
   const int own = own_row() * kPitch + own_turn();
@@ -338,7 +343,8 @@ void store_half(Ending ending, int first_channel) {
       }
     } else {
       [[unroll]] for (int turn = 0; turn < quads.length(); ++turn) {
-        Bits64(address + 8 * turn * kLanesPerRow).bits = uvec2(operand_pair(quads[turn].xy), operand_pair(quads[turn].zw));
+        const uvec2 pairs = uvec2(operand_pair(quads[turn].xy), operand_pair(quads[turn].zw));
+        Bits64(address + 8 * turn * kLanesPerRow).bits = pairs;
       }
     }
     return;
@@ -361,7 +367,8 @@ void finish(Task task, Row row, Units units) {
   if (is_real) {
     const float unweighted = 1.0 / (1 << int(kWeightBits));
     const float sum_scale = unweighted * kStagedScale * cache_scale(arguments.v_scale, task);
-    ending = ending_of(task, row, own_row(), peak * units.to_log2, total * unweighted, sum_scale, own_turn() == 0);
+    const float shift = peak * units.to_log2;
+    ending = ending_of(task, row, own_row(), shift, total * unweighted, sum_scale, own_turn() == 0);
   }
   stage_sums(0);
   if (is_real) store_half(ending, 0);
@@ -381,11 +388,6 @@ void main() {
   fetch(0);
   Place place = place_of(task, key_begin + kThreads + thread_index());
   if (has_rows) load_queries(row);
-  if (kStepKeys == kThreads) {
-    barrier();
-    list_addresses(task, place);
-    place = place_of(task, key_begin + 2 * kThreads + thread_index());
-  }
   barrier();
 
   // A positive scale keeps the order of the products, so it can wait for the exponent.
@@ -397,7 +399,7 @@ void main() {
   keep(kTotals, Floats(0.0));
   [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) keep(kSums + tile, Floats(0.0));
 
-  int listed = kStepKeys % kThreads;
+  int listed = kStepKeys;
   [[dont_unroll]] for (int first_key = key_begin; first_key < key_end; first_key += kStepKeys) {
     const int next_key = first_key + kStepKeys;
     stage(key_end - first_key);
@@ -411,7 +413,8 @@ void main() {
     }
     if (subgroupAny(has_rows && row.query.visible_begin < next_key && row.query.visible_end > first_key)) {
       multiply_keys();
-      const bool is_all_seen = subgroupAll(row.query.visible_begin <= first_key && row.query.visible_end >= next_key);
+      const bool is_all_seen =
+          subgroupAll(row.query.visible_begin <= first_key && row.query.visible_end >= next_key);
       const bool passes = subgroupAny(passes_peaks(units));
       if (any(bvec3(units.is_scaled, !is_all_seen, passes))) settle_rows(row, first_key, units);
       add_values(0, units);

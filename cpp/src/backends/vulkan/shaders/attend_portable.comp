@@ -94,7 +94,9 @@ void reduce_keys(bool adds) {
 
 vec4 reduced(int four, bool adds) {
   vec4 result = by_run[four * kRuns];
-  [[unroll]] for (int run = 1; run < kRuns; ++run) result = combined(result, by_run[four * kRuns + run], adds);
+  [[unroll]] for (int run = 1; run < kRuns; ++run) {
+    result = combined(result, by_run[four * kRuns + run], adds);
+  }
   return result;
 }
 
@@ -116,7 +118,8 @@ void weigh() {
 }
 
 void add_values(int keys) {
-  [[dont_unroll]] for (int first = thread_index() / kQuads * kBatch; first < keys; first += kShares * kBatch) {
+  const int share = thread_index() / kQuads;
+  [[dont_unroll]] for (int first = share * kBatch; first < keys; first += kShares * kBatch) {
     uvec4 loaded[kBatch];
     [[unroll]] for (int key = 0; key < kBatch; ++key) {
       loaded[key] = uvec4(0);
@@ -144,8 +147,10 @@ void finish(Task task) {
   reduce_keys(true);
   if (thread_index() < task.rows) {
     const int index = thread_index();
-    endings[index] = ending_of(task, rows[index], index, own_peaks[index % 4] * kLog2E, reduced(index / 4, true)[index % 4],
-                               cache_scale(arguments.v_scale, task), true);
+    const float shift = own_peaks[index % 4] * kLog2E;
+    const float total = reduced(index / 4, true)[index % 4];
+    endings[index] =
+        ending_of(task, rows[index], index, shift, total, cache_scale(arguments.v_scale, task), true);
   }
   [[dont_unroll]] for (int share = 0; share < kShares; ++share) {
     if (share == thread_index() / kQuads) {

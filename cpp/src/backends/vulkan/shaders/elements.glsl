@@ -46,7 +46,9 @@ uint without_low_bits(uint bits, int count) {
 
 uint narrowed_magnitude(float value, int mantissa_bits, int bias) {
   const float magnitude = abs(value);
-  if (magnitude < ldexp(1.0, 1 - bias)) return uint(roundEven(magnitude * ldexp(1.0, bias - 1 + mantissa_bits)));
+  if (magnitude < ldexp(1.0, 1 - bias)) {
+    return uint(roundEven(magnitude * ldexp(1.0, bias - 1 + mantissa_bits)));
+  }
   return without_low_bits(floatBitsToUint(magnitude) - (uint(127 - bias) << 23), 23 - mantissa_bits);
 }
 

@@ -1,5 +1,5 @@
-// The n-way merge. A thread owns one quad of one head. Where that leaves the device short of threads, the sets
-// of a row are spread over several `ways`, whose sums meet in a fixed order.
+// The n-way merge. A thread owns one quad of one head. Where that leaves the device short of threads, the
+// sets of a row are spread over several `ways`, whose sums meet in a fixed order.
 #include "prelude.glsl"
 #include "elements.glsl"
 #include "views.glsl"
@@ -84,7 +84,8 @@ void merge_own_sets(int index, int first_set, int end, int head, int channel) {
       loaded[turn] = uvec4(0);
       if (set >= end) continue;
       lse[turn] = load_float(address_in(arguments.lse, kFloat32, index, set, head), kFloat32);
-      const uint64_t values = advanced(address_in(arguments.values, kInputType, index, set, head), channel, kInputType);
+      const uint64_t values =
+          advanced(address_in(arguments.values, kInputType, index, set, head), channel, kInputType);
       loaded[turn] = load_quad_bits(values, kInputType, arguments.dim - channel, kRun > 1);
     }
     float top = -kInfinity;

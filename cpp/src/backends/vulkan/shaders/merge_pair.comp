@@ -52,5 +52,6 @@ void main() {
   const vec4 sums = weighted(arguments.a, lse.x, shift, row, head, channel) +
                     weighted(arguments.b, lse.y, shift, row, head, channel);
   const float total = exp2(lse.x - shift) + exp2(lse.y - shift);
-  store_sums(final_target(arguments.result, row, head, shift, total, channel == 0), channel, arguments.dim, sums);
+  const Target target = final_target(arguments.result, row, head, shift, total, channel == 0);
+  store_sums(target, channel, arguments.dim, sums);
 }

@@ -43,5 +43,6 @@ Target final_target(Destination result, int row, int head, float shift, float to
 }
 
 void store_sums(Target target, int channel, int dim, vec4 sums) {
-  store_quad(advanced(target.address, channel, target.dtype), target.dtype, dim - channel, sums * target.factor);
+  const uint64_t address = advanced(target.address, channel, target.dtype);
+  store_quad(address, target.dtype, dim - channel, sums * target.factor);
 }

@@ -177,9 +177,12 @@ Ending ending_of(Task task, Row row, int index, float shift, float total, float 
     const int64_t state = int64_t(row.query.first_slot + task.item.split) * arguments.q_heads + row.head;
     const Normalizer normalizer = normalizer_for(shift, total, -kInfinity);
     if (writes_lse) store_float(advanced(arguments.partial_lse, state, kFloat32), normalizer.lse);
-    target = Target(advanced(arguments.partial_values, state * arguments.dim, kFloat32), kFloat32, normalizer.factor);
+    const uint64_t values = advanced(arguments.partial_values, state * arguments.dim, kFloat32);
+    target = Target(values, kFloat32, normalizer.factor);
   }
-  return Ending(Target(target.address, target.dtype, target.factor * sum_scale), target.factor * carried_scale);
+  const float carried_factor = target.factor * carried_scale;
+  target.factor *= sum_scale;
+  return Ending(target, carried_factor);
 }
 
 void store_sums(Ending ending, int index, int channel, vec4 sums) {

@@ -16,7 +16,8 @@ uint64_t address_in(RowsView view, int row, int head) {
   if (view.batch_rows == 0) {
     offset += row * view.row_stride;
   } else {
-    offset += quotient(row, view.batch_rows) * view.batch_stride + remainder(row, view.batch_rows) * view.row_stride;
+    offset += quotient(row, view.batch_rows) * view.batch_stride;
+    offset += remainder(row, view.batch_rows) * view.row_stride;
   }
   return advanced(view.data, offset, dtype_of(view));
 }
@@ -30,7 +31,8 @@ struct PagesView {
 };
 
 uint64_t address_in(PagesView view, int dtype, int64_t page, int slot, int head) {
-  return advanced(view.data, page * view.page_stride + slot * view.slot_stride + head * view.head_stride, dtype);
+  const int64_t offset = page * view.page_stride + slot * view.slot_stride + head * view.head_stride;
+  return advanced(view.data, offset, dtype);
 }
 
 struct HeadScales {
