@@ -68,23 +68,22 @@ TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
 }
 
 TEST_P(Vulkan, ReadsAndWritesTheLastPageOfAPoolPastTheBindingRange) {
-  constexpr int64_t kPageBytes = int64_t{16} * 2 * 64 * 2;
+  constexpr int64_t kPageBytes = int64_t{2} * 16 * 2 * 64 * 2;
   const auto wanted = static_cast<uint64_t>(1.1 * card().limits.maxStorageBufferRange);
   const auto pages = static_cast<int32_t>(std::min(wanted, card().largest_allocation) / kPageBytes);
-  const Buffer pool(Array({pages, 16, 2, 64}, DType::float16, device));
+  const Buffer pool(Array({pages, 2, 16, 2, 64}, DType::float16, device));
   const Problem problem = Problem::normal(dense_scenario(16, 3), kHeads, random);
-  // K goes in the last page. V is the same pool one page back.
-  const Tensor k = pool.slice(0, 1, pages);
-  const Tensor v = pool.slice(0, 0, pages - 1);
+  const Tensor k = select(pool, 1, 0);
+  const Tensor v = select(pool, 1, 1);
   Values slots;
-  for (int slot = 0; slot < 16; ++slot) slots.push_back(16.0 * (pages - 2) + slot);
+  for (int slot = 0; slot < 16; ++slot) slots.push_back(16.0 * (pages - 1) + slot);
   const Problem placed = problem.on(device);
   append_kv(k, v, select(placed.k, 0, 0), select(placed.v, 0, 0),
             array_of(slots, {16}, DType::int64, device));
-  EXPECT_TRUE(same_bits(select(pool, 0, pages - 1), problem.k));
+  EXPECT_TRUE(same_bits(select(v, 0, pages - 1), problem.v));
 
   Scenario scenario = problem.scenario;
-  scenario.tables[0].indices = {pages - 2};
+  scenario.tables[0].indices = {pages - 1};
   const Result result = placed.blank_result();
   paged_attention(placed.q, k, v, scenario.batch(), result.output());
   EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_vector(kHeads.dtype, kHeads.head_dim)));

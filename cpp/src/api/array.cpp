@@ -35,7 +35,7 @@ Array Array::view(const Tensor& part) const {
   const Reach inner(part);
   const Reach outer(tensor_);
   if (part.device != tensor_.device || tensor_.elements() == 0 || inner.begin < outer.begin ||
-      inner.begin + inner.bytes > outer.begin + outer.bytes) {
+      inner.end() > outer.end()) {
     throw ValueError("Array::view: part reaches outside the array, expected a view of its tensor");
   }
   return viewed;

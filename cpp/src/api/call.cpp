@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "api/overlap.h"
 #include "api/registry.h"
+#include "api/strided.h"
 
 namespace cascadekv {
 namespace {
@@ -51,19 +53,15 @@ Backend& Call::backend() const { return backend_for(device_); }
 
 void Call::dtype(Argument argument, std::initializer_list<DType> allowed) const {
   if (std::ranges::find(allowed, argument.tensor.dtype) != allowed.end()) return;
-  std::string names;
-  for (const DType* option = allowed.begin(); option != allowed.end(); ++option) {
-    const bool is_repeat = std::find(allowed.begin(), option, *option) != option;
-    if (!is_repeat) names += text(names.empty() ? "" : " or ", name_of(*option));
-  }
-  fail<TypeError>(argument.name, " has dtype ", name_of(argument.tensor.dtype), ", expected ", names);
+  fail<TypeError>(argument.name, " has dtype ", name_of(argument.tensor.dtype), ", expected ",
+                  alternatives(allowed, name_of));
 }
 
 void Call::floating(Argument argument) const {
   dtype(argument, {DType::float16, DType::bfloat16, DType::float32});
 }
 
-void Call::input(Argument argument, const Axes& axes) const {
+void Call::check_view(Argument argument, const Axes& axes) const {
   const auto& [name, tensor] = argument;
   if (tensor.device != device_ && !(takes_host_arrays_ && tensor.device == Device{})) {
     fail(name, " is on ", tensor.device.name(), ", but ", anchor_, " is on ", device_.name(),
@@ -81,15 +79,41 @@ void Call::input(Argument argument, const Axes& axes) const {
   }
 }
 
-void Call::output(Argument argument, const Axes& axes) const {
-  input(argument, axes);
+void Call::check_apart(Argument argument, bool is_written) const {
   const auto& [name, tensor] = argument;
-  if (tensor.read_only) fail(name, " is read-only, expected an array that can be written");
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] == 0 && tensor.elements() > 0) {
-      fail(name, " is broadcast along axis ", axis, ", expected an element of its own for each result");
+  const Reach reach(tensor);
+  Extent* own = nullptr;
+  for (Extent& other : std::span(extents_).first(extent_count_)) {
+    if (other.name == name) {
+      own = &other;
+    } else if ((is_written || other.is_written) && reach.begin < other.end && other.begin < reach.end() &&
+               tensor.device == other.tensor->device && overlap(tensor, *other.tensor)) {
+      fail(is_written ? name : other.name, " overlaps ", is_written ? other.name : name,
+           ", expected memory of its own to write to");
     }
   }
+  if (own == nullptr) own = &extents_.at(extent_count_++);
+  *own = {name, &tensor, reach.begin, reach.end(), is_written || own->is_written};
+}
+
+void Call::input(Argument argument, const Axes& axes) const {
+  check_view(argument, axes);
+  if (argument.tensor.elements() > 0) check_apart(argument, false);
+}
+
+void Call::output(Argument argument, const Axes& axes) const {
+  check_view(argument, axes);
+  const auto& [name, tensor] = argument;
+  if (tensor.read_only) fail(name, " is read-only, expected an array that can be written");
+  if (tensor.elements() == 0) return;
+  constexpr const char* kNeed = ", expected an element of its own for each result";
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] == 0) {
+      fail(name, " is broadcast along axis ", axis, kNeed);
+    }
+  }
+  if (overlaps_itself(tensor)) fail(name, " has strides that overlap", kNeed);
+  check_apart(argument, true);
 }
 
 int32_t Call::extent(Argument argument, int axis, int64_t limit) const {

@@ -16,9 +16,6 @@
 
 namespace cascadekv {
 
-/// The limit on the size of any axis but a cache's pages and a mask's columns.
-inline constexpr int64_t kMaxAxis = (1 << 30) - 1;
-
 struct Axis {
   static constexpr int64_t kAny = -1;
 
@@ -76,11 +73,12 @@ class Call {
 
   void dtype(Argument argument, std::initializer_list<DType> allowed) const;
   void floating(Argument argument) const;
-  /// Checks the device, shape, last stride and alignment.
+  /// Checks the device, shape, last stride and alignment, and that no output overlaps another argument.
+  /// An argument that is both read and written goes by one name.
   void input(Argument argument, const Axes& axes) const;
   void output(Argument argument, const Axes& axes) const;
   /// The size of one axis, which must be within `limit`.
-  [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxAxis) const;
+  [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxCount) const;
   [[nodiscard]] IndexView indices(Argument argument, const Axes& axes) const;
 
   /// A tensor that has passed `input` or `output`, as the device can reach it.
@@ -93,6 +91,18 @@ class Call {
   }
 
  private:
+  /// An argument that has elements, and the addresses that it lies between.
+  struct Extent {
+    std::string_view name;
+    const Tensor* tensor;
+    const char* begin;
+    const char* end;
+    bool is_written;
+  };
+  static constexpr int kMostArguments = 12;
+
+  void check_view(Argument argument, const Axes& axes) const;
+  void check_apart(Argument argument, bool is_written) const;
   const Tensor& place_host_array(const Tensor& tensor, bool is_written) const;
 
   std::string_view name_;
@@ -100,6 +110,8 @@ class Call {
   Device device_;
   bool takes_host_arrays_;
   mutable std::unique_ptr<HostArrays> host_arrays_;
+  mutable std::array<Extent, kMostArguments> extents_{};
+  mutable int extent_count_ = 0;
 };
 
 /// `resolve`, with the name of the call in its error.

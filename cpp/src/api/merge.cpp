@@ -79,6 +79,10 @@ void limit_rows(const Call& call, const MergeOptions& options, MergeArguments& a
 void merge_state(const State& a, const State& b, const State& result, LseBase lse_base,
                  const Placement& placement) {
   const Call call("merge_state", {"v_a", a.out}, placement);
+  if (result.out.elements() > 0 && (result.out == a.out || result.out == b.out)) {
+    call.fail("out.out overlaps ", result.out == a.out ? "v_a" : "v_b",
+              "; call merge_state_in_place instead");
+  }
   const MergePairArguments arguments =
       pair_arguments(call, {{"v_a", a.out}, {"s_a", a.lse}}, {{"v_b", b.out}, {"s_b", b.lse}},
                      {{"out.out", result.out}, {"out.lse", result.lse}}, lse_base);
@@ -91,8 +95,10 @@ void merge_state_in_place(const State& state, const State& other, const std::opt
                           LseBase lse_base, const Placement& placement) {
   const Call call("merge_state_in_place", {"v", state.out}, placement);
   const StateArgument target{{"v", state.out}, {"s", state.lse}};
-  MergePairArguments arguments =
-      pair_arguments(call, target, {{"v_other", other.out}, {"s_other", other.lse}}, target, lse_base);
+  const bool is_with_itself = other.out == state.out && other.lse == state.lse;
+  const StateArgument source =
+      is_with_itself ? target : StateArgument{{"v_other", other.out}, {"s_other", other.lse}};
+  MergePairArguments arguments = pair_arguments(call, target, source, target, lse_base);
   check_dim(call, target.out);
   if (mask) {
     call.dtype({"mask", *mask}, {DType::boolean});

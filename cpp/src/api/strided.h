@@ -16,6 +16,7 @@ struct Reach {
   char* begin;
   std::size_t bytes;
 
+  [[nodiscard]] char* end() const { return begin + bytes; }
   /// The same tensor, where the whole reach has been put at `moved`.
   [[nodiscard]] Tensor moved_to(void* moved, Device device, Tensor tensor) const;
 };

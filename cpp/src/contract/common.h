@@ -16,6 +16,9 @@ using std::int32_t;
 using std::int64_t;
 
 inline constexpr int kMaxHeadDim = 512;
+/// The limit on every axis but a cache's pages and a mask's columns, on a request's tokens, and on a plan's
+/// rows, tasks and partial states. The sum of two such counts fits in 32 bits.
+inline constexpr int32_t kMaxCount = (1 << 30) - 1;
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();

@@ -9,10 +9,6 @@
 
 namespace cascadekv::planner {
 
-/// The limit on tokens in a request or page, and on rows, tasks and partial states in a plan.
-/// The sum of two such counts fits in 32 bits.
-inline constexpr int32_t kMaxCount = (1 << 30) - 1;
-
 struct Interval {
   int32_t begin = 0;
   int32_t end = 0;

@@ -62,15 +62,18 @@ class Pool:
         for layer, old in enumerate(self.layers):
             new = self._allocate(capacity)
             if count > 0:
-                self._store(new, old, targets, count, first=0, step=1)
+                self._store(new, range(count), old, 0, targets, step=1)
             self.layers[layer] = new
 
     def copy(self, targets_of: Mapping[int, Sequence[int]]) -> None:
         """Copies each source page to all of its targets, in every layer."""
         for source, targets in targets_of.items():
-            ids = self.slots(np.array(targets))
-            for pages in self.layers:
-                self._store(pages, pages, ids, len(targets), first=source, step=0)
+            # What is written may not overlap what is read, so the pages on either side are pools of their own.
+            for side in (range(source), range(source + 1, max(targets) + 1)):
+                if places := [target - side.start for target in targets if target in side]:
+                    ids = self.slots(np.array(places))
+                    for pages in self.layers:
+                        self._store(pages, side, pages, source, ids, step=0)
 
     def _allocate(self, capacity: int) -> tuple[Array, Array]:
         shape = (capacity, self.page_size, self.kv_heads, self.dim)
@@ -79,16 +82,16 @@ class Pool:
     def _store(
         self,
         target: tuple[Array, Array],
+        part: range,
         source: tuple[Array, Array],
-        ids: Array,
-        count: int,
-        *,
         first: int,
+        ids: Array,
+        *,
         step: int,
     ) -> None:
-        """Page `first + i * step` of `source` goes to page `ids[i]` of `target`."""
-        into = (self._as_tokens(pages, pages.shape[0], 0, 1) for pages in target)
-        new = (self._as_tokens(pages, count, first, step) for pages in source)
+        """Page `first + i * step` of `source` goes to page `part[ids[i]]` of `target`."""
+        into = (self._as_tokens(pages, len(part), part.start, 1) for pages in target)
+        new = (self._as_tokens(pages, ids.shape[0], first, step) for pages in source)
         self.append(_core.Context("KVCache.extend", 0, False, None), into, new, ids)
 
     def _as_tokens(self, pages: Array, count: int, first: int, step: int) -> Array:

@@ -6,10 +6,7 @@
 #include <unistd.h>
 #endif
 
-#include <cstdlib>
-
-#include "cascadekv/errors.h"
-#include "contract/text.h"
+#include "contract/forced_family.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -53,14 +50,7 @@ std::vector<const Kernels*> usable_kernels() {
 
 const Kernels& chosen_kernels() {
   static const std::vector<const Kernels*> usable = usable_kernels();
-  const char* forced = std::getenv("CASCADEKV_CPU_KERNELS");
-  if (forced == nullptr || *forced == '\0') return *usable.front();
-  std::string names;
-  for (const Kernels* kernels : usable) {
-    if (kernels->name == forced) return *kernels;
-    names += text(names.empty() ? "" : " or ", kernels->name);
-  }
-  throw DeviceError(text("CASCADEKV_CPU_KERNELS is '", forced, "', but this processor runs ", names));
+  return *forced_or_first("CASCADEKV_CPU_KERNELS", "processor", usable, &Kernels::name);
 }
 
 }  // namespace cascadekv::cpu

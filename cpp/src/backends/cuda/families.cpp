@@ -1,10 +1,7 @@
 #include "backends/cuda/families.h"
 
-#include <cstdlib>
-
 #include "backends/cuda/alignment.h"
-#include "cascadekv/errors.h"
-#include "contract/text.h"
+#include "contract/forced_family.h"
 
 namespace cascadekv::cuda {
 namespace {
@@ -52,18 +49,8 @@ std::vector<Family> families_of(const Card& card) {
 }
 
 Family choose_family(const Card& card, const Heads& heads) {
-  const std::vector<Family> usable = families_of(card);
-  Family family = usable.front();
-  if (const char* forced = std::getenv("CASCADEKV_CUDA_KERNELS"); forced != nullptr && *forced != '\0') {
-    const auto named = std::ranges::find(usable, forced, [](Family option) { return name_of(option); });
-    if (named == usable.end()) {
-      std::string names;
-      for (const Family option : usable) names += text(names.empty() ? "" : " or ", name_of(option));
-      throw DeviceError(
-          text("CASCADEKV_CUDA_KERNELS is '", forced, "', but the ", card.name, " runs ", names));
-    }
-    family = *named;
-  }
+  const Family family = forced_or_first("CASCADEKV_CUDA_KERNELS", card.name, families_of(card),
+                                        [](Family option) { return name_of(option); });
   const bool is_widened = heads.kv_dtype == DType::float8_e4m3fn;
   const bool suits_tensor_cores =
       heads.dtype != DType::float32 && (heads.kv_dtype == heads.dtype || is_widened) &&

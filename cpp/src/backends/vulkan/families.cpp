@@ -2,28 +2,15 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "backends/vulkan/arguments.h"
-#include "cascadekv/errors.h"
-#include "contract/text.h"
+#include "contract/forced_family.h"
 
 namespace cascadekv::vulkan {
 namespace {
 
 constexpr int32_t kMaxMatrixDim = 256;
 constexpr int32_t kSubgroups = 4;
-
-bool allows_matrices(const Card& card) {
-  const char* forced = std::getenv("CASCADEKV_VULKAN_KERNELS");
-  const std::vector<std::string> usable = families_of(card);
-  if (forced == nullptr || *forced == '\0') return usable.size() > 1;
-  if (std::ranges::find(usable, forced) == usable.end()) {
-    throw DeviceError(text("CASCADEKV_VULKAN_KERNELS is '", forced, "', but the ", card.name, " runs ",
-                           usable.size() > 1 ? "cooperative or portable" : "portable"));
-  }
-  return forced != usable.back();
-}
 
 MachineModel model_without_tiles(const Card& card, int32_t groups_per_core, int32_t key_step) {
   return {.workers = card.cores * (card.is_software() ? 1 : groups_per_core),
@@ -136,7 +123,8 @@ Variant Kernel::variant_for(size_t tile_class, const AttendArguments& arguments)
 }
 
 Kernel choose_kernel(const Card& card, const Heads& heads) {
-  std::optional<Kernel> kernel = allows_matrices(card) ? cooperative_kernel(card, heads) : std::nullopt;
+  const std::string family = forced_or_first("CASCADEKV_VULKAN_KERNELS", card.name, families_of(card));
+  std::optional<Kernel> kernel = family == "cooperative" ? cooperative_kernel(card, heads) : std::nullopt;
   return kernel ? std::move(*kernel) : portable_kernel(card, heads);
 }
 
