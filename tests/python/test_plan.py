@@ -127,6 +127,17 @@ def test_num_splits_is_fewer_only_for_short_nodes(data):
     assert {(node.tokens, node.splits) for node in nodes} == {(2048, 4), (1, 1)}
 
 
+def test_num_splits_is_more_only_where_a_sum_would_lose_accuracy(device):
+    def splits(tokens):
+        table = ck.PageTable([0, 1], [0], [tokens], tokens)
+        plan = ck.plan(
+            table, q_heads=1, kv_heads=1, head_dim=64, dtype="float16", device=device, num_splits=1
+        )
+        return plan.describe().nodes[0].splits
+
+    assert [splits(2**16), splits(2**20)] == [1, 16]
+
+
 def test_dead_entries_are_not_shared(data):
     table = ck.PageTable([0, 3, 6], [0, 7, 8, 0, 7, 8], [16, 16], 16)
     plan = ck.plan(

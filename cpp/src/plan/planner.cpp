@@ -33,10 +33,10 @@ double unshared_lower_bound(const Requests& requests, const Costs& costs) {
 }
 
 Candidate choose(const Forest& forest, bool may_fold, const Requests& requests, const Costs& costs,
-                 std::optional<int64_t> num_splits) {
+                 std::optional<ForcedSplits> forced) {
   const auto evaluate = [&](const std::vector<Segment>& segments) {
     Tiling tiling = make_tiles(forest, segments, requests, costs.queries_per_tile());
-    Splitting splitting = split_tiles(tiling, requests.rows, costs, num_splits);
+    Splitting splitting = split_tiles(tiling, requests.rows, costs, forced);
     return Candidate{std::move(tiling), std::move(splitting)};
   };
   if (!may_fold || forest.nodes.size() == forest.members.size()) return evaluate(keep_all(forest));
@@ -146,13 +146,12 @@ Candidate cut_at_fixed_keys(const Forest& forest, const Requests& requests, cons
   return {std::move(tiling), std::move(splitting)};
 }
 
-Planned plan_as(Share share, std::optional<int64_t> num_splits, const Batch& batch, const Requests& requests,
+Planned plan_as(Share share, std::optional<ForcedSplits> forced, const Batch& batch, const Requests& requests,
                 const Heads& heads, const Costs& costs) {
   const Forest forest = make_forest(batch, requests, share);
   const bool may_fold = share == Share::automatic && std::holds_alternative<PageTable>(batch.table);
-  Candidate chosen = heads.is_invariant && !num_splits
-                         ? cut_at_fixed_keys(forest, requests, costs)
-                         : choose(forest, may_fold, requests, costs, num_splits);
+  Candidate chosen = heads.is_invariant && !forced ? cut_at_fixed_keys(forest, requests, costs)
+                                                   : choose(forest, may_fold, requests, costs, forced);
   const std::vector<Tile>& tiles = chosen.tiling.tiles;
   const std::vector<int32_t> splits = splits_by_tile(chosen);
 
@@ -188,15 +187,22 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
   const Costs costs(machine, heads);
   const Requests requests = read_requests(batch, options);
   const Share share = heads.is_invariant ? Share::off : options.share;
-  if (!options.capacity) return plan_as(share, options.num_splits, batch, requests, heads, costs);
+  std::optional<ForcedSplits> asked;
+  // The limit on a sum follows the batch's rows, which invariant cuts must not.
+  if (options.num_splits) asked = {*options.num_splits, heads.is_invariant};
+  if (!options.capacity) return plan_as(share, asked, batch, requests, heads, costs);
 
   check_capacity(*options.capacity, batch, requests);
   if (!room) room = room_for(*options.capacity, batch, requests, options, costs);
   // Later ways are slower and need less room. The last needs no partial state for an ordinary table.
-  const std::array<std::pair<Share, std::optional<int64_t>>, 4> ways{
-      {{share, options.num_splits}, {share, 1}, {Share::off, options.num_splits}, {Share::off, 1}}};
-  for (const auto& [sharing, num_splits] : std::span(ways).first(heads.is_invariant ? 1 : ways.size())) {
-    Planned planned = plan_as(sharing, num_splits, batch, requests, heads, costs);
+  const std::array<std::pair<Share, std::optional<ForcedSplits>>, 5> ways{
+      {{share, asked},
+       {share, ForcedSplits{1}},
+       {Share::off, asked},
+       {Share::off, ForcedSplits{1}},
+       {Share::off, ForcedSplits{1, true}}}};
+  for (const auto& [sharing, forced] : std::span(ways).first(heads.is_invariant ? 1 : ways.size())) {
+    Planned planned = plan_as(sharing, forced, batch, requests, heads, costs);
     planned.room = room;
     if (planned.schedule.size().fits_in(*room)) return planned;
   }

@@ -63,6 +63,11 @@ Cut cut(const Load& load, const Policy& policy) {
   return {most, load.steps / most, load.steps % most, load.steps % most == 0 ? 0 : 1};
 }
 
+Cut cut(const Load& load, const ForcedSplits& forced) {
+  const int64_t fewest = forced.is_exact ? 1 : ceil_div<int64_t>(load.steps, int64_t{2} * load.most_steps);
+  return Cut::equal(load.steps, static_cast<int32_t>(std::max(forced.count, fewest)));
+}
+
 int32_t first_step_key(const Tile& tile, const MachineModel& machine) {
   return tile.keys.begin / machine.key_alignment * machine.key_alignment;
 }
@@ -224,7 +229,7 @@ void add_pieces(Splitting& splitting, int32_t tile, Interval keys, int32_t origi
 }  // namespace
 
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
-                      std::optional<int64_t> num_splits) {
+                      std::optional<ForcedSplits> forced) {
   const MachineModel& machine = costs.machine();
   std::vector<Load> loads;
   loads.reserve(tiling.tiles.size());
@@ -240,12 +245,11 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   for (int32_t index = 0; index < std::ssize(loads); ++index) {
     const Tile& tile = tiling.tiles[index];
     const Load& load = loads[index];
-    if (num_splits && *num_splits > load.steps) {
-      const auto parts = static_cast<int32_t>(std::min<int64_t>(*num_splits, tile.keys.size()));
+    if (forced && forced->count > load.steps) {
+      const auto parts = static_cast<int32_t>(std::min<int64_t>(forced->count, tile.keys.size()));
       add_pieces(splitting, index, tile.keys, tile.keys.begin, 1, Cut::equal(tile.keys.size(), parts));
     } else {
-      const Cut pieces =
-          num_splits ? Cut::equal(load.steps, static_cast<int32_t>(*num_splits)) : cut(load, policy);
+      const Cut pieces = forced ? cut(load, *forced) : cut(load, policy);
       add_pieces(splitting, index, tile.keys, first_step_key(tile, machine), machine.key_step, pieces);
     }
   }

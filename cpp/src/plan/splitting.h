@@ -28,9 +28,15 @@ struct Splitting {
   double time = 0;            ///< Predicted for the whole run, in nanoseconds.
 };
 
-/// Tries several piece sizes and keeps the one predicted to finish first, unless `num_splits` dictates.
+/// How many pieces every tile gets, in place of the planner's choice.
+struct ForcedSplits {
+  int64_t count;
+  bool is_exact = false;  ///< Otherwise a tile gets more if a sum would run over twice the usual limit.
+};
+
+/// Tries several piece sizes and keeps the one predicted to finish first, unless the count is forced.
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
-                      std::optional<int64_t> num_splits);
+                      std::optional<ForcedSplits> forced);
 
 /// Cuts that depend on a tile's own request alone. The forest must share nothing.
 Splitting split_at_fixed_keys(const Tiling& tiling, const Forest& forest, const Requests& requests,
