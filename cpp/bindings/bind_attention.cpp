@@ -95,8 +95,9 @@ Plan call_plan(const Context& context, const nb::tuple& batch, Any q_heads, Any 
   const HeadShape heads{context.integer("q_heads", q_heads), context.integer("kv_heads", kv_heads),
                         context.integer("head_dim", head_dim), context.dtype("dtype", dtype)};
   const PlanOptions options = plan_options(context, planning);
-  const nb::gil_scoped_release released;
-  return {host.view(), heads, context.required_device(), options, context.placement().stream};
+  const Device device = context.required_device();
+  return context.in_core(
+      [&] { return Plan(host.view(), heads, device, options, context.placement().stream); });
 }
 
 void run_plan(Plan& plan, Context& context, const nb::tuple& running) {

@@ -5,7 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <new>
+#include <utility>
 
 #include "bindings.h"
 
@@ -21,35 +21,18 @@ nb::tuple summary_of(const Tensor& tensor) {
   return nb::make_tuple(nb::tuple(shape), name_of(tensor.dtype), tensor.device.name());
 }
 
-/// The errors of a device or an Array cannot know which call they come from.
-template <typename Work>
-auto naming_errors(const std::string& call, Work work) {
-  try {
-    return work();
-  } catch (const ValueError& error) {
-    throw ValueError(call + ": " + error.what());
-  } catch (const DeviceError& error) {
-    throw DeviceError(call + ": " + error.what());
-  } catch (const MemoryError& error) {
-    throw MemoryError(call + ": " + error.what());
-  } catch (const std::bad_alloc&) {
-    throw MemoryError(call + ": the host has too little memory for an array of that shape");
-  }
-}
-
 Array call_empty(const Context& context, const nb::tuple& sizes, Any dtype) {
   std::vector<std::int64_t> shape;
   for (const nb::handle size : sizes) shape.push_back(context.integer("a size in shape", size));
   const DType element = context.dtype("dtype", dtype);
   const Device device = context.required_device();
-  return naming_errors("empty", [&] { return Array(shape, element, device); });
+  return context.in_core([&] { return Array(shape, element, device); });
 }
 
 Array call_to_device(Context& context, Any array) {
   const Tensor source = context.tensor("array", array);
   const Device device = context.required_device();
-  const nb::gil_scoped_release released;
-  return naming_errors("to_device", [&] { return to_device(source, device); });
+  return context.in_core([&] { return to_device(source, device); });
 }
 
 /// `strides` and `offset` count elements.
@@ -89,14 +72,14 @@ void bind_memory(nb::module_& module) {
   define(module, "to_device", call_to_device);
 }
 
-void call_set_num_threads(const nb::int_& count) {
-  int threads = 0;
-  if (!nb::try_cast(count, threads)) {
-    throw ValueError(std::string("set_num_threads: count is ") + nb::repr(count).c_str() +
-                     ", expected an integer that fits 32 bits");
-  }
-  const nb::gil_scoped_release released;
-  set_num_threads(threads);
+void call_set_num_threads(const Context& context, Any count) {
+  const std::int64_t threads = context.integer("count", count);
+  context.in_core([&] {
+    if (!std::in_range<int>(threads)) {
+      throw ValueError("count is " + std::to_string(threads) + ", expected an integer that fits 32 bits");
+    }
+    set_num_threads(static_cast<int>(threads));
+  });
 }
 
 void bind_devices(nb::module_& module) {
@@ -120,10 +103,9 @@ void bind_devices(nb::module_& module) {
   });
   module.def("synchronize", [](const Context& context) {
     const Device device = context.required_device();
-    const nb::gil_scoped_release released;
-    naming_errors("synchronize", [&] { synchronize(device, context.placement().stream); });
+    context.in_core([&] { synchronize(device, context.placement().stream); });
   });
-  module.def("set_num_threads", call_set_num_threads);
+  define(module, "set_num_threads", call_set_num_threads);
   module.def("get_num_threads", get_num_threads);
 }
 

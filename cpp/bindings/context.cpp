@@ -4,17 +4,29 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include <new>
 #include <tuple>
 
 namespace cascadekv::python {
+namespace {
+
+/// Python's `ascii`. A plain repr or str may hold what UTF-8 cannot encode.
+std::string ascii(nb::handle value) {
+  const auto escaped = nb::steal<nb::str>(PyObject_ASCII(value.ptr()));
+  if (!escaped) throw nb::python_error();
+  return escaped.c_str();
+}
+
+}  // namespace
 
 Context::Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device)
     : call_(std::move(call)), placement_{.stream = to_stream(stream)}, orders_inputs_(orders_inputs) {
   if (device.is_none()) return;
+  const std::string quoted = ascii(nb::str(device));
   try {
-    placement_.device = Device::parse(nb::str(device).c_str());
-  } catch (const ValueError& error) {
-    throw ValueError(call_ + ": " + error.what());
+    placement_.device = Device::parse(quoted.substr(1, quoted.size() - 2));
+  } catch (const ValueError&) {
+    rethrow_named();
   }
 }
 
@@ -136,8 +148,26 @@ Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
   return view;
 }
 
+void Context::rethrow_named() const {
+  const std::string prefix = call_ + ": ";
+  const auto named = [&](const std::string& what) { return what.starts_with(prefix) ? what : prefix + what; };
+  try {
+    throw;
+  } catch (const TypeError& error) {
+    throw TypeError(named(error.what()));
+  } catch (const ValueError& error) {
+    throw ValueError(named(error.what()));
+  } catch (const DeviceError& error) {
+    throw DeviceError(named(error.what()));
+  } catch (const MemoryError& error) {
+    throw MemoryError(named(error.what()));
+  } catch (const std::bad_alloc&) {
+    throw MemoryError(named("the host has too little memory"));
+  }
+}
+
 std::string Context::complaint(const char* name, nb::handle value, std::string_view expected) const {
-  return call_ + ": " + name + " is " + nb::repr(value).c_str() + ", expected " + std::string(expected);
+  return call_ + ": " + name + " is " + ascii(value) + ", expected " + std::string(expected);
 }
 
 std::int64_t Context::integer(const char* name, nb::handle value) const {

@@ -39,12 +39,24 @@ class Context {
   [[nodiscard]] LseBase lse_base(nb::handle value) const;
   [[nodiscard]] Share share(nb::handle value) const;
 
-  /// Runs device work without the GIL. Waits for it if an array's owner could reuse the memory meanwhile.
+  /// Calls the core without the GIL. Errors that cannot know their call, such as a driver's, get its name.
+  template <typename Work>
+  auto in_core(Work work) const {
+    const nb::gil_scoped_release released;
+    try {
+      return work();
+    } catch (...) {
+      rethrow_named();
+    }
+  }
+
+  /// Queues device work. Waits for it if an array's owner could reuse the memory meanwhile.
   template <typename Work>
   void launch(Work work) const {
-    const nb::gil_scoped_release released;
-    work();
-    if (unordered_device_) synchronize(*unordered_device_, placement_.stream);
+    in_core([&] {
+      work();
+      if (unordered_device_) synchronize(*unordered_device_, placement_.stream);
+    });
   }
 
  private:
@@ -55,6 +67,7 @@ class Context {
     std::optional<Device> ordered_on{};  ///< Where its current stream already comes before the call's.
   };
 
+  [[noreturn]] void rethrow_named() const;
   [[nodiscard]] std::string complaint(const char* name, nb::handle value, std::string_view expected) const;
   template <typename Exception, typename Option>
   Option choice(const char* name, nb::handle value,

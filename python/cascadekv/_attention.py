@@ -8,7 +8,7 @@ from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._call import Call, never_traced, stream_handle
+from ._call import Call, flag, never_traced, stream_handle
 from ._description import Description, Node
 from ._frameworks import Framework
 from ._tables import Tables, host_batch
@@ -119,12 +119,12 @@ class Plan:
             and q.__class__ is out.__class__ is self._direct_type
             and stream is None
             and out_dtype is None
-            and not return_lse
+            and return_lse is False
             and _run_directly(self._core, running)
         ):
             return out
         call = Call("Plan.run", "q", q, None, stream)
-        values, lse = call.targets(out, out_dtype, bool(return_lse))
+        values, lse = call.targets(out, out_dtype, flag("Plan.run", "return_lse", return_lse))
         running = q, k_pages, v_pages, values, lse, *running[5:]
         if call.core is not _core:
             call.core.run_plan(call.context, self._handle, self._has_capacity, running)
@@ -271,14 +271,15 @@ def _planning(
             f"{call}: capacity is {capacity!r}, expected a Capacity(requests, rows, table_entries)"
         )
     kv_name = None if kv_dtype is None else dtype_name(kv_dtype)
-    return bool(causal), window, share, num_splits, kv_name, bool(batch_invariant), capacity
+    is_invariant = flag(call, "batch_invariant", batch_invariant)
+    return flag(call, "causal", causal), window, share, num_splits, kv_name, is_invariant, capacity
 
 
 def _running(name: str, call: Call, inputs: tuple[Tensor, ...], options: RunOptions) -> _core._Running:
     if unknown := [option for option in options if option not in _RUN_OPTIONS]:
         raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
     get = options.get
-    targets = call.targets(get("out"), get("out_dtype"), bool(get("return_lse")))
+    targets = call.targets(get("out"), get("out_dtype"), flag(name, "return_lse", get("return_lse")))
     edits = get("scale"), get("softcap"), get("sinks"), get("mask")
     return (
         *inputs,

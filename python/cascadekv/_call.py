@@ -26,6 +26,13 @@ def stream_handle(call: str, stream: StreamLike) -> int:
     return handle
 
 
+def flag(call: str, name: str, value: object) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):
+        raise TypeError(f"{call}: {name} is a {type(value).__name__}, expected True or False") from None
+
+
 class Call:
     """Results follow the `anchor` argument in framework, device and dtype."""
 

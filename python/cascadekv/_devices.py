@@ -1,6 +1,5 @@
 """Which devices are usable, and how many threads the CPU takes."""
 
-import operator
 from typing import NamedTuple
 
 from . import _core
@@ -35,7 +34,7 @@ def set_num_threads(count: int) -> None:
 
     A plan is balanced for the count at the time of its last `plan` or `update`.
     """
-    _core.set_num_threads(operator.index(count))
+    _core.set_num_threads(_core.Context("set_num_threads", 0, False, None), count)
 
 
 def get_num_threads() -> int:

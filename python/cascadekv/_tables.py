@@ -23,6 +23,8 @@ def _on_host(prefix: str, name: str, values: Integers, rank: int = 1) -> NDArray
         array = np.asarray(values) if framework is None else framework.to_numpy(values)
     except ValueError as error:
         raise ValueError(f"{prefix}{name} is ragged, expected {rank}-dimensional integers") from error
+    except (TypeError, NotImplementedError, BufferError) as error:
+        raise TypeError(f"{prefix}{name} cannot be read as integers: {error}") from error
     if array.size == 0 and array.ndim <= rank:
         return np.zeros(array.shape + (0,) * (rank - array.ndim), np.int32)
     if array.dtype.kind not in "iu":

@@ -1,31 +1,12 @@
-"""What needs a fresh interpreter: importing, the default thread count, and fork."""
+"""What needs a fresh interpreter: importing, the default thread count, fork, and running out of memory."""
 
-import subprocess
 import sys
-import textwrap
 
 import cascadekv as ck
 import pytest
+from support.processes import output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, affinity masks and fork")
-
-PRELUDE = """
-import os, sys
-import numpy as np
-
-def attend():
-    q, k, v = np.random.default_rng(0).standard_normal((3, 200, 4, 64), np.float32)
-    out = ck.attention(q, k, v)
-    np.testing.assert_allclose(out, ck.reference.attention(q, k, v), atol=1e-5)
-    return out.tobytes()
-"""
-
-
-def output_of(script):
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout.split()
 
 
 def test_the_cpu_needs_no_framework_and_no_driver():
@@ -67,6 +48,32 @@ def test_parent_and_child_work_after_fork():
             sys.exit(attend() != before)
         print(os.waitstatus_to_exitcode(os.wait()[1]), attend() == before)
     """) == ["0", "True"]
+
+
+def test_running_out_of_memory_or_threads_raises_and_passes():
+    said = " ".join(
+        output_of("""
+        import resource
+        import cascadekv as ck
+        table = ck.PageTable([0, 1], [0], [100_000], 100_000)
+        heads = {"q_heads": 64, "kv_heads": 1, "head_dim": 512, "dtype": "float32", "device": "cpu"}
+        plan, before = ck.plan(table, num_splits=1000, **heads), attend()
+        described, threads = plan.describe(), ck.get_num_threads()
+        ck.set_num_threads(500)
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20), resource.RLIM_INFINITY))
+        for call in (lambda: ck.plan(table, num_splits=10**5, **heads), lambda: plan.update(table, [99]), attend):
+            try:
+                call()
+            except MemoryError as error:
+                print(error, "|")
+        ck.set_num_threads(threads)
+        print(attend() == before and plan.describe() == described)
+    """)
+    ).split(" | ")
+    assert said[:2] == [f"{call}: the host has too little memory" for call in ("plan", "Plan.update")]
+    assert said[2].startswith("attention: the system refuses thread")
+    assert said[3] == "True"
 
 
 def test_devices_are_listed_or_explained():

@@ -19,7 +19,7 @@ struct ValueError : Error {
   using Error::Error;
 };
 
-/// A device allocation failed. Host allocations throw std::bad_alloc.
+/// A device allocation failed, or the system refused a thread. Host allocations throw std::bad_alloc.
 struct MemoryError : Error {
   using Error::Error;
 };

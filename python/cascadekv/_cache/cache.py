@@ -192,9 +192,11 @@ class KVCache:
         self, sequences: Iterable[Sequence], counts: Integers
     ) -> tuple[list[Sequence], list[int]]:
         call = "KVCache.extend"
-        if not isinstance(sequences, Iterable):
-            raise TypeError(f"{call}: sequences is {sequences!r}, expected a list of sequences")
-        members = list(sequences)
+        try:
+            each = iter(sequences)
+        except TypeError:
+            raise TypeError(f"{call}: sequences is {sequences!r}, expected a list of sequences") from None
+        members = list(each)
         sizes: list[int] = _counts(f"{call}: ", "counts", counts).tolist()
         if len(sizes) != len(members):
             raise ValueError(

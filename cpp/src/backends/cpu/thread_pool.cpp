@@ -15,11 +15,14 @@
 #include <climits>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "backends/cpu/cpu.h"
+#include "cascadekv/errors.h"
+#include "contract/text.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -114,7 +117,12 @@ class Helpers {
 
   void grow_to(size_t count) {
     while (threads_.size() < count) {
-      threads_.emplace_back([this] { serve(); });
+      try {
+        threads_.emplace_back([this] { serve(); });
+      } catch (const std::system_error& error) {
+        throw MemoryError(text("the system refuses thread ", threads_.size() + 2, " of ", count + 1, " (",
+                               error.what(), "); ask set_num_threads for fewer"));
+      }
       avoided_core_ = -1;
     }
   }
