@@ -29,50 +29,9 @@ class Attention : public DeviceTest {
       }
     }
   }
-
-  /// Scores spread widely enough for a soft cap to matter.
-  void choose_run_options(Problem& problem) {
-    const int64_t rows = problem.q.shape[0];
-    const int64_t heads = problem.heads.q_heads;
-    if (random.chance(0.3)) problem.options.scale = random.uniform(-3, 3) / std::sqrt(problem.heads.head_dim);
-    if (random.chance(0.2)) problem.options.softcap = random.uniform(1, 30);
-    if (random.chance(0.2)) problem.options.lse_base = LseBase::two;
-    if (random.chance(0.2)) problem.sinks = random.normal({heads}, DType::float32);
-    if (random.chance(0.6)) return;
-    const int64_t columns = random.pick({1, 9, 150});
-    const Shape shape = random.chance(0.5) ? Shape{rows, columns} : Shape{rows, heads, columns};
-    const DType dtype = random.pick({DType::boolean, DType::float32, problem.heads.dtype});
-    const bool is_bool = dtype == DType::boolean;
-    const Buffer mask = is_bool ? filled(1, shape, dtype) : random.normal(shape, dtype);
-    const Tensor flat = reshaped(mask, {mask.elements()});
-    for (int64_t index = 0; index < flat.elements(); ++index) {
-      if (random.chance(0.3)) set(flat, {index}, is_bool ? 0 : random.pick({-kInf, -2e38}));
-    }
-    problem.mask = mask;
-  }
-
-  void check_random_batches(Scenario (*make_scenario)(Random&), const std::string& seed) {
-    for (int round = 0; round < 60 && !HasFailure(); ++round) {
-      random = Random(seed + std::to_string(round));
-      const int64_t kv_heads = random.pick({1, 2});
-      const HeadShape heads{kv_heads * random.pick({1, 1, 3, 4}), kv_heads,
-                            random.pick({1, 20, 64, 64, 128, 128, 256}),
-                            random.pick({DType::float16, DType::float16, DType::bfloat16, DType::float32})};
-      const Layout layout = random.pick({Layout::nhd, Layout::hnd});
-      Problem problem = Problem::normal(make_scenario(random), heads, random, layout);
-      if (random.chance(0.5)) choose_run_options(problem);
-      EXPECT_TRUE(is_accurate(problem))
-          << "round " << round << ": heads " << heads.q_heads << "/" << kv_heads << ", dim " << heads.head_dim
-          << ", " << name_of(heads.dtype) << ", pages of " << problem.scenario.page_size();
-    }
-  }
 };
 
 CASCADEKV_INSTANTIATE(Small, Attention, on_each_family());
-
-TEST_P(Attention, RandomForests) { check_random_batches(random_forest, "forest"); }
-
-TEST_P(Attention, RandomLevels) { check_random_batches(random_levels, "levels"); }
 
 TEST_P(Attention, RequestsWithoutKeysAreEmpty) {
   Problem problem = Problem::normal(shared_prefix(0, {0, 3, 0}, 1, 16, random), kHeads, random);

@@ -1,4 +1,6 @@
 // A Plan over several runs and updates.
+#include <future>
+
 #include "support/accuracy.h"
 #include "support/device_test.h"
 #include "support/problem.h"
@@ -61,6 +63,27 @@ TEST_P(Plans, UpdatesGrowAndShrinkWithoutWaiting) {
   for (size_t step = 0; step < steps.size(); ++step) {
     EXPECT_TRUE(is_accurate(results[step], steps[step])) << "step " << step;
   }
+}
+
+TEST_P(Plans, TakeCallsFromSeveralThreads) {
+  const Problem problem = make_problem(256, {5, 40, 17}, 3);
+  const Problem placed = problem.on(device);
+  const Batch batch = problem.scenario.batch();
+  Plan shared(batch, kHeads, device, kOptions);
+  const Result alone = run(shared, placed);
+  const auto repeats_the_bits = [&] {
+    bool is_same = true;
+    for (int round = 0; round < 10; ++round) {
+      Plan own(batch, kHeads, device, kOptions);
+      shared.update(batch);
+      is_same &= same_bits(run(shared, placed).out, alone.out) && same_bits(run(own, placed).out, alone.out);
+    }
+    return is_same;
+  };
+  std::array<std::future<bool>, 3> threads;
+  for (auto& thread : threads) thread = std::async(std::launch::async, repeats_the_bits);
+  for (auto& thread : threads) EXPECT_TRUE(thread.get());
+  EXPECT_TRUE(is_accurate(alone, problem));
 }
 
 TEST_P(Plans, OwnTheirTablesAndSurviveARefusedUpdate) {

@@ -34,6 +34,10 @@ inline Buffer moved_to(const Buffer& source, Device device) {
   return source.device == device ? source : copy_to(source, device);
 }
 
+inline Shape shape_of(const Tensor& tensor) {
+  return {tensor.shape.begin(), tensor.shape.begin() + tensor.rank};
+}
+
 /// Each value fills an equal share of the elements, in row-major order.
 Buffer array_of(const Values& values, const Shape& shape, DType dtype, Device device = kHost);
 inline Buffer filled(double value, const Shape& shape, DType dtype, Device device = kHost) {
@@ -72,6 +76,9 @@ struct Result {
   Buffer out;
   Buffer lse;
 
+  static Result copied_from(const State& state) {
+    return {copy_to(state.out, kHost), copy_to(state.lse, kHost)};
+  }
   /// NaN throughout, so that an element which a call leaves out shows. `shape` is that of `out`.
   static Result blank(const Shape& shape, DType dtype, Device device);
   [[nodiscard]] Result on(Device device) const { return {moved_to(out, device), moved_to(lse, device)}; }

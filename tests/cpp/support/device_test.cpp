@@ -32,6 +32,8 @@ const DeviceInfo* find_device(const std::string& name) {
   return found == usable.end() ? nullptr : &*found;
 }
 
+bool is_emulated(const std::string& name) { return find_device(name)->description.ends_with("in software"); }
+
 std::string why_absent(const std::string& device) {
   for (const MissingBackend& missing : missing_backends()) {
     if (missing.name.starts_with(device)) return device + " is absent: " + missing.reason;
@@ -81,10 +83,10 @@ std::vector<Case> matrix_on_each_device(std::string_view section_name, Subset su
       cases.push_back({device, {}, {}, {}});
       continue;
     }
-    const bool is_emulated = find_device(device)->description.ends_with("in software");
-    const bool is_subset = (device == "cpu" || is_emulated) && subset != nullptr && !runs_everything();
+    const bool is_subset =
+        (device == "cpu" || is_emulated(device)) && subset != nullptr && !runs_everything();
     for (const Section& cell : section(section_name).cells()) {
-      const std::optional<Section> kept = is_subset ? subset(cell, is_emulated) : cell;
+      const std::optional<Section> kept = is_subset ? subset(cell, is_emulated(device)) : cell;
       if (kept) cases.emplace_back(case_for(*kept)).device = device;
     }
   }
@@ -133,5 +135,18 @@ void DeviceTest::TearDown() {
 }
 
 bool DeviceTest::can_check_all(double flops) const { return flops <= (device == kHost ? 5e9 : 4e7); }
+
+void DeviceTest::in_random_rounds(const std::function<void()>& check) {
+  // A software driver takes seconds for each new pipeline.
+  const char* usual = is_emulated(GetParam().device) ? "40" : "100";
+  const int first = std::stoi(variable("CASCADEKV_TEST_FIRST_ROUND").value_or("0"));
+  const int rounds = std::stoi(variable("CASCADEKV_TEST_ROUNDS").value_or(usual));
+  const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
+  for (int round = first; round < first + rounds && !HasFailure(); ++round) {
+    SCOPED_TRACE(text("round ", round));
+    random = Random(text(name, round));
+    check();
+  }
+}
 
 }  // namespace cascadekv::test

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <optional>
 #include <ostream>
 #include <string>
@@ -42,6 +43,8 @@ class DeviceTest : public testing::TestWithParam<Case> {
   [[nodiscard]] static const Section& cell() { return GetParam().cell; }
   /// Whether the oracle can afford every element of a result that takes `flops` to compute.
   [[nodiscard]] bool can_check_all(double flops) const;
+  /// Calls `check` with `random` seeded anew each time, until it fails. A failure names the round.
+  void in_random_rounds(const std::function<void()>& check);
 
   Device device;
   Random random{GetParam().label};  ///< Every device gets the same data.

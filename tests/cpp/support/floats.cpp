@@ -8,30 +8,34 @@
 namespace cascadekv::test {
 namespace {
 
-constexpr int kSignBit = 0x8000;
-
 struct Format {
   int fraction_bits;
   int bias;
+  int sign_bit;
+  int first_special;  // Infinity, or NaN in a format that has none.
 
   [[nodiscard]] int one() const { return 1 << fraction_bits; }
-  [[nodiscard]] int infinity() const { return (2 * bias + 1) * one(); }
+  [[nodiscard]] int nan() const { return first_special | one() / 2; }
 };
 
-Format format_of(DType dtype) { return dtype == DType::float16 ? Format{10, 15} : Format{7, 127}; }
+Format format_of(DType dtype) {
+  if (dtype == DType::float8_e4m3fn) return {3, 7, 0x80, 0x7f};
+  return dtype == DType::float16 ? Format{10, 15, 0x8000, 0x7c00} : Format{7, 127, 0x8000, 0x7f80};
+}
 
 double magnitude_of(int bits, Format format) {
-  if (bits >= format.infinity()) return bits == format.infinity() ? kInf : kNan;
+  if (bits >= format.first_special) return bits % format.one() == 0 ? kInf : kNan;
   const int exponent = bits / format.one();
   const int significand = bits % format.one() + (exponent == 0 ? 0 : format.one());
   return std::ldexp(significand, std::max(exponent, 1) - format.bias - format.fraction_bits);
 }
 
 std::vector<float> all_values(DType dtype) {
-  std::vector<float> values(size_t{2} * kSignBit);
-  for (int bits = 0; bits < kSignBit; ++bits) {
-    values[bits] = static_cast<float>(magnitude_of(bits, format_of(dtype)));
-    values[bits + kSignBit] = -values[bits];
+  const Format format = format_of(dtype);
+  std::vector<float> values(size_t{2} * format.sign_bit);
+  for (int bits = 0; bits < format.sign_bit; ++bits) {
+    values[bits] = static_cast<float>(magnitude_of(bits, format));
+    values[bits + format.sign_bit] = -values[bits];
   }
   return values;
 }
@@ -39,7 +43,15 @@ std::vector<float> all_values(DType dtype) {
 const float* table_for(DType dtype) {
   static const std::vector<float> float16 = all_values(DType::float16);
   static const std::vector<float> bfloat16 = all_values(DType::bfloat16);
+  static const std::vector<float> float8 = all_values(DType::float8_e4m3fn);
+  if (dtype == DType::float8_e4m3fn) return float8.data();
   return (dtype == DType::float16 ? float16 : bfloat16).data();
+}
+
+template <typename Bits>
+void look_up(const void* source, const float* table, std::span<float> target) {
+  const auto* bits = static_cast<const Bits*>(source);
+  for (size_t index = 0; index < target.size(); ++index) target[index] = table[bits[index]];
 }
 
 }  // namespace
@@ -48,12 +60,12 @@ float decode(std::uint16_t bits, DType dtype) { return table_for(dtype)[bits]; }
 
 std::uint16_t encode(double value, DType dtype) {
   const Format format = format_of(dtype);
-  const int sign = std::signbit(value) ? kSignBit : 0;
-  if (std::isnan(value)) return format.infinity() + format.one() / 2;
-  const int exponent = std::clamp(std::ilogb(value), 1 - format.bias, format.bias);
+  const int sign = std::signbit(value) ? format.sign_bit : 0;
+  if (std::isnan(value)) return format.nan();
+  const int exponent = std::clamp(std::ilogb(value), 1 - format.bias, format.bias + 1);
   const double significand = std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent));
   const double bits = (exponent + format.bias - 1) * format.one() + significand;
-  return sign + static_cast<int>(std::min<double>(bits, format.infinity()));
+  return sign + static_cast<int>(std::min<double>(bits, format.first_special));
 }
 
 double read_element(const void* source, DType dtype) {
@@ -62,6 +74,7 @@ double read_element(const void* source, DType dtype) {
     case DType::boolean: return *static_cast<const std::uint8_t*>(source);
     case DType::int32: return *static_cast<const std::int32_t*>(source);
     case DType::int64: return static_cast<double>(*static_cast<const std::int64_t*>(source));
+    case DType::float8_e4m3fn: return decode(*static_cast<const std::uint8_t*>(source), dtype);
     default: return decode(*static_cast<const std::uint16_t*>(source), dtype);
   }
 }
@@ -72,6 +85,7 @@ void write_element(void* target, DType dtype, double value) {
     case DType::boolean: *static_cast<std::uint8_t*>(target) = value == 0 ? 0 : 1; break;
     case DType::int32: *static_cast<std::int32_t*>(target) = static_cast<std::int32_t>(value); break;
     case DType::int64: *static_cast<std::int64_t*>(target) = static_cast<std::int64_t>(value); break;
+    case DType::float8_e4m3fn: *static_cast<std::uint8_t*>(target) = encode(value, dtype); break;
     default: *static_cast<std::uint16_t*>(target) = encode(value, dtype);
   }
 }
@@ -79,11 +93,11 @@ void write_element(void* target, DType dtype, double value) {
 void read_floats(const void* source, DType dtype, std::span<float> target) {
   if (dtype == DType::float32) {
     std::memcpy(target.data(), source, target.size_bytes());
-    return;
+  } else if (dtype == DType::float8_e4m3fn) {
+    look_up<std::uint8_t>(source, table_for(dtype), target);
+  } else {
+    look_up<std::uint16_t>(source, table_for(dtype), target);
   }
-  const float* table = table_for(dtype);
-  const auto* bits = static_cast<const std::uint16_t*>(source);
-  for (size_t index = 0; index < target.size(); ++index) target[index] = table[bits[index]];
 }
 
 }  // namespace cascadekv::test

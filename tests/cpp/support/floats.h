@@ -12,7 +12,7 @@ namespace cascadekv::test {
 inline constexpr double kInf = std::numeric_limits<double>::infinity();
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-/// For float16 and bfloat16. Encoding rounds to nearest, ties to even.
+/// For float16, bfloat16 and float8. Encoding rounds to nearest, ties to even. What overflows float8 is NaN.
 float decode(std::uint16_t bits, DType dtype);
 std::uint16_t encode(double value, DType dtype);
 

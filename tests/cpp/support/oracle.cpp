@@ -66,6 +66,19 @@ double bias_of(const Tensor& mask, int64_t row, int64_t head, int64_t from_end) 
   return entry <= -1e38F ? -kInf : entry;
 }
 
+double scale_of(const Scale& scale, int64_t kv_head) {
+  if (const auto* each = std::get_if<Tensor>(&scale))
+    return each->rank == 0 ? get(*each, {}) : get(*each, {kv_head});
+  return std::holds_alternative<double>(scale) ? std::get<double>(scale) : 1;
+}
+
+Expected scaled(Expected expected, double factor) {
+  for (double& element : expected.out) element *= factor;
+  for (double& element : expected.spread) element *= factor;
+  expected.largest *= factor;
+  return expected;
+}
+
 }  // namespace
 
 Oracle attention_oracle(const Scenario& scenario, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -74,7 +87,7 @@ Oracle attention_oracle(const Scenario& scenario, const Tensor& q, const Tensor&
     const int64_t dim = q.shape[2];
     const int64_t kv_head = head / (q.shape[1] / k.shape[2]);
     const auto page_size = static_cast<int32_t>(k.shape[1]);
-    const double scale = options.scale.value_or(1 / std::sqrt(dim));
+    const double scale = options.scale.value_or(1 / std::sqrt(dim)) * scale_of(options.scales.k, kv_head);
     const auto [request, begin, end] = sights.at(row);
     std::vector<float> key(dim);
     Values query(dim);
@@ -91,7 +104,8 @@ Oracle attention_oracle(const Scenario& scenario, const Tensor& q, const Tensor&
       terms.push_back({score, address(v, token)});
     }
     if (options.sinks) terms.push_back({get(*options.sinks, {head}), nullptr});
-    return softmax_mean(std::move(terms), v.dtype, dim, options.lse_base);
+    return scaled(softmax_mean(std::move(terms), v.dtype, dim, options.lse_base),
+                  scale_of(options.scales.v, kv_head));
   };
 }
 
