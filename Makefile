@@ -1,14 +1,18 @@
 # Every target sets up what it needs: a virtual environment, and on Debian any missing system package.
 #
-#   make demo          a shared-prefix decode on the best device
-#   make example       one attention layer of SmolLM2, reproduced (downloads the model)
-#   make test          ctest and pytest, from one build
-#   make test-matrices the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
-#   make test-neon     the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
-#   make lint          ruff, clang-format, mypy and clang-tidy
-#   make format        rewrites the sources in the project's style
-#   make bench         the benchmarks, into build/benchmarks
-#   make clean         removes the builds and the virtual environment
+#   make demo            a shared-prefix decode on the best device
+#   make example         one attention layer of SmolLM2, reproduced (downloads the model)
+#   make wheel           an sdist, and from it a manylinux wheel, into dist
+#   make test            ctest and pytest, from one build
+#   make test-package    the wheel in a clean environment, and the C++ example against `cmake --install`
+#   make test-sanitizers the C++ tests under AddressSanitizer with UBSan, and under ThreadSanitizer
+#   make test-mutations  plants faults in a copy of the source, and expects the tests to catch each
+#   make test-matrices   the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
+#   make test-neon       the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
+#   make lint            ruff, clang-format, mypy and clang-tidy
+#   make format          rewrites the sources in the project's style
+#   make bench           the benchmarks, into build/benchmarks
+#   make clean           removes the builds and the virtual environment
 #
 # CASCADEKV_CUDA and CASCADEKV_VULKAN are AUTO, ON or OFF. CASCADEKV_FETCH_CUDA=1 takes nvcc from PyPI.
 
@@ -16,19 +20,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
-CASCADEKV_CUDA ?= AUTO
+export CASCADEKV_CUDA ?= AUTO
 export CASCADEKV_VULKAN ?= AUTO
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
 BENCH_ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-NATIVE_SOURCES = $(shell find cpp tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES = $(shell find cpp examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo example test test-matrices test-neon lint format bench clean install install-dev build-tools test-tools \
-	neon-tools lint-tools
+.PHONY: demo example wheel test test-package test-sanitizers test-mutations test-matrices test-neon lint format bench \
+	clean install install-dev build-tools test-tools neon-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -37,9 +41,43 @@ demo: install
 example: install $(VENV)/.requirements
 	$(BIN)/python examples/smollm.py
 
+wheel: build-tools $(VENV)/.requirements
+	rm -rf dist $(BUILD)/wheel
+	$(BIN)/python -m build --outdir $(BUILD)/wheel
+	$(BIN)/auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+	mv $(BUILD)/wheel/*.tar.gz dist
+
 test: install-dev
 	ctest --test-dir $(BUILD)/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+CONFIGURE = cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
+	-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+
+test-package: wheel test-tools
+	$(BIN)/python -m pytest tests/package
+	$(CONFIGURE) -B $(BUILD)/library
+	cmake --build $(BUILD)/library
+	rm -rf $(BUILD)/installed $(BUILD)/example
+	cmake --install $(BUILD)/library --prefix $(BUILD)/installed
+	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+	cmake --build $(BUILD)/example
+	$(BUILD)/example/shared_prefix
+
+# $(call sanitize,build folder,sanitizers,CASCADEKV_VULKAN,ctest's choice of tests)
+sanitize = $(CONFIGURE) -B $(BUILD)/$(1) -DCASCADEKV_TESTS=ON -DCASCADEKV_CUDA=OFF -DCASCADEKV_VULKAN=$(3) \
+		-DCMAKE_CXX_FLAGS='-g1 -fsanitize=$(2) -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1 && \
+	cmake --build $(BUILD)/$(1) && \
+	ctest --test-dir $(BUILD)/$(1) --output-on-failure --no-tests=error --parallel $(JOBS) $(4)
+
+# ThreadSanitizer cannot see the locks of a Vulkan driver.
+test-sanitizers: build-tools test-tools
+	$(call sanitize,asan,address -fsanitize=undefined,$(CASCADEKV_VULKAN),--exclude-regex 'of_(4|16)')
+	$(call sanitize,tsan,thread,OFF,--exclude-regex vulkan)
+
+test-mutations: build-tools test-tools
+	$(BIN)/python tests/mutations.py
 
 # Debian's lavapipe has no cooperative matrices. This one takes seconds for each pipeline, so the tests are few.
 LAVAPIPE = $(abspath $(BUILD))/lavapipe
@@ -79,12 +117,11 @@ bench: install $(VENV)/.requirements
 	$(BIN)/python -m benchmarks --output $(BUILD)/benchmarks $(BENCH_ARGS)
 
 clean:
-	rm -rf $(BUILD) $(VENV)
+	rm -rf $(BUILD) $(VENV) dist
 
 # $(call pip_install,build folder,ON for the tests and -Werror). Without isolation, rebuilds are incremental.
 pip_install = $(PIP) install --verbose --no-build-isolation . \
 	-C build-dir=$(BUILD)/$(1) \
-	-C cmake.define.CASCADEKV_CUDA=$(CASCADEKV_CUDA) \
 	-C cmake.define.CASCADEKV_TESTS=$(2) \
 	-C cmake.define.CASCADEKV_WERROR=$(2) \
 	-C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)" \

@@ -16,6 +16,11 @@ if(CASCADEKV_WITH_VULKAN)
     -DCASCADEKV_WITH_VULKAN -Wno-missing-field-initializers -isystem${vulkan_include})
 endif()
 
+add_executable(shared_prefix ${PROJECT_SOURCE_DIR}/examples/cpp/shared_prefix.cpp)
+target_link_libraries(shared_prefix PRIVATE cascadekv)
+cascadekv_warnings(shared_prefix)
+add_test(NAME example COMMAND shared_prefix)
+
 function(cascadekv_test name filter)
   add_test(NAME ${name} COMMAND cascadekv_tests --gtest_brief=1 --gtest_filter=${filter})
 endfunction()
