@@ -1,5 +1,9 @@
 // append_kv, against the same stores made one by one on the host.
+#include <algorithm>
+#include <array>
+
 #include "support/device_test.h"
+#include "support/guarded.h"
 
 namespace cascadekv::test {
 namespace {
@@ -35,6 +39,17 @@ struct Form {
   }
 };
 
+constexpr std::array kForms{Form{"paged NHD", Layout::nhd, true}, Form{"paged HND", Layout::hnd, true},
+                            Form{"dense NHD", Layout::nhd, false}, Form{"dense HND", Layout::hnd, false},
+                            Form{"packed4", Layout::packed4, false}};
+
+/// The scale is a power of two, so that only the rounding is inexact.
+Buffer quantized(const Tensor& tokens, double scale) {
+  Values values = values_of(tokens);
+  for (double& value : values) value = std::clamp(value / scale, -448.0, 448.0);
+  return array_of(values, shape_of(tokens), DType::float8_e4m3fn);
+}
+
 class Append : public DeviceTest {
  protected:
   void check(const Form& form, DType dtype, int64_t dim, DType slot_dtype) {
@@ -65,13 +80,44 @@ class Append : public DeviceTest {
 CASCADEKV_INSTANTIATE(Small, Append, on_each_family());
 
 TEST_P(Append, WritesItsSlotsAndSkipsBadOnes) {
-  for (const Form& form : {Form{"paged NHD", Layout::nhd, true}, Form{"paged HND", Layout::hnd, true},
-                           Form{"dense NHD", Layout::nhd, false}, Form{"dense HND", Layout::hnd, false},
-                           Form{"packed4", Layout::packed4, false}}) {
+  for (const Form& form : kForms) {
     check(form, DType::float16, 128, DType::int32);
     check(form, DType::bfloat16, form.layout == Layout::packed4 ? 4 : 7, DType::int64);
     check(form, DType::float32, 20, DType::int64);
   }
+}
+
+TEST_P(Append, TakesRandomStridesAndDTypes) {
+  in_random_rounds([&] {
+    const Form& form = kForms.at(random.between(0, kForms.size() - 1));
+    const int64_t dim = random.pick({form.layout == Layout::packed4 ? 4 : 7, 20, 64, 128});
+    const DType dtype = random.pick({DType::float16, DType::bfloat16, DType::float32, DType::float8_e4m3fn});
+    const bool quantizes = dtype != DType::float8_e4m3fn && random.chance(0.3);
+    const double scale = random.pick({0x1p-8, 1.0, 4.0});
+    const std::vector<int32_t> order = random.permutation(kSlots + 1);  // The highest is outside the cache.
+    const Values slots(order.begin(), order.begin() + random.between(1, kSlots));
+
+    Stage stage(device, random);
+    std::vector<Buffer> expected;
+    std::vector<Tensor> caches;
+    std::vector<Tensor> tokens;
+    for (const bool is_key : {true, false}) {
+      const Buffer fresh = random.normal({std::ssize(slots), kHeads, dim}, dtype);
+      const Buffer stored = quantizes ? quantized(fresh, scale) : fresh;
+      const Buffer& cache = expected.emplace_back(random.normal(form.shape(dim, is_key), stored.dtype));
+      caches.push_back(stage.place(cache));
+      tokens.push_back(stage.place(fresh));
+      for (int64_t token = 0; token < std::ssize(slots); ++token) {
+        if (order[token] < kSlots) form.store(cache, is_key, order[token], select(stored, 0, token));
+      }
+    }
+    const DType slot_dtype = random.pick({DType::int32, DType::int64});
+    append_kv(caches[0], caches[1], tokens[0], tokens[1],
+              stage.place(array_of(slots, {std::ssize(slots)}, slot_dtype)), form.layout, stage.placement(),
+              quantizes ? CacheScales{scale, scale} : CacheScales{});
+    EXPECT_TRUE(same_bits(caches[0], expected[0]) && same_bits(caches[1], expected[1]));
+    EXPECT_TRUE(stage.has_intact_guards());
+  });
 }
 
 TEST_P(Append, RefusedCallsWriteNothing) {

@@ -97,6 +97,29 @@ TEST_P(Attention, TheWidestHeads) {
   }
 }
 
+/// The dtype, the padded dim and the way in which pages are fed choose a CUDA kernel. The prefix is a wide
+/// task, and the suffixes are narrow ones.
+TEST_P(Attention, ReachesEveryCudaKernel) {
+  struct Feed {
+    int32_t page_size;
+    std::optional<double> softcap{};
+    std::optional<DType> kv_dtype{};
+  };
+  if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "its shaders are chosen otherwise";
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
+    for (const int64_t dim : {7, 64, 128, 256}) {
+      for (const Feed& feed : {Feed{16}, Feed{16, 2.0}, Feed{5}, Feed{16, {}, DType::float8_e4m3fn}}) {
+        Scenario scenario = shared_prefix(400, {3, 40, 150}, 6, feed.page_size, random);
+        scenario.options = {
+            .causal = true, .share = Share::always, .num_splits = 1, .kv_dtype = feed.kv_dtype};
+        Problem problem = Problem::normal(scenario, {4, 1, dim, dtype}, random);
+        problem.options.softcap = feed.softcap;
+        EXPECT_TRUE(is_accurate(problem)) << name_of(dtype) << ", dim " << dim;
+      }
+    }
+  }
+}
+
 TEST_P(Attention, Float32OutputFromHalfInputs) {
   const Problem problem = Problem::normal(shared_prefix(64, {3, 40}, 2, 16, random), kHeads, random);
   EXPECT_TRUE(matches(problem.on(device).run_paged(DType::float32), problem.oracle(),
