@@ -1,10 +1,13 @@
-"""The snippets of the guides, each page run as one program."""
+"""The Python snippets of the README and the docs, each page run as one program."""
 
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import cascadekv as ck
+import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from support.accuracy import expect_attention
@@ -12,13 +15,66 @@ from support.accuracy import expect_attention
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def run_page(name, folder):
+def snippets_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_page(name, folder, part=slice(None), **given):
     """Returns the program's variables. It goes through a file, where `torch.compile` looks for source."""
     program = folder / "page.py"
-    program.write_text("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)))
-    names = {"__name__": "page"}
+    program.write_text("\n".join(snippets_of(DOCS / name)[part]))
+    names = {"__name__": "page", **given}
     exec(compile(program.read_text(), program, "exec"), names)
     return SimpleNamespace(**names)
+
+
+def check_numpy(out, expected):
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+
+
+def test_every_page_with_snippets_is_run():
+    pages = [page.name for page in DOCS.glob("*.md") if snippets_of(page)]
+    assert all(f'run_page("{page}"' in Path(__file__).read_text() for page in pages)
+
+
+@pytest.mark.skipif(
+    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
+)
+def test_the_readmes_model(tmp_path):
+    page = run_page("../README.md", tmp_path, slice(1))
+    assert (page.samples[:, : page.input_ids.shape[1]] == page.input_ids).all()
+    assert 1 < len(page.samples.unique(dim=0)) <= len(page.samples) == 16
+
+
+def test_the_readmes_page_table(tmp_path, capsys):
+    page = run_page("../README.md", tmp_path, slice(1, None))
+    check_numpy(page.out, ck.reference.paged_attention(page.q, page.k_pages, page.v_pages, page.table))
+    assert "shared by 16 requests" in capsys.readouterr().out
+
+
+def test_the_api_page(tmp_path):
+    page = run_page("api.md", tmp_path)
+    check_numpy(page.out, ck.reference.paged_attention(page.q, *page.pool, page.table))
+    assert (page.pool[:, [2, 3], [8, 3]] == 1).all()
+
+
+def test_the_generation_guide(tmp_path):
+    models = pytest.importorskip("support.models")
+    prompts = {"input_ids": models.tokens(20, 0)[None], "document_ids": models.tokens(40, 1)}
+    questions = {"question_ids": [1, 2, 3], "other_question_ids": [4]}
+    page = run_page("generation.md", tmp_path, model=models.shared("llama"), **prompts, **questions)
+    assert page.samples.shape == (16, 20 + 64)
+    assert [len(answer) for answer in page.answers] == [64, 64]
+    seen = [*range(500), 515]
+    check_numpy(page.out[-1:], ck.reference.attention(page.q[-1:], page.k[seen], page.v[seen]))
+
+
+@pytest.mark.default_kernels
+@pytest.mark.only_on("vulkan")
+def test_the_vulkan_guide(device, tmp_path):
+    out = run_page("vulkan.md", tmp_path).out
+    assert out.device.startswith(device)
+    check_numpy(out.numpy(), np.ones((3, 8, 64)))
 
 
 def test_the_engine_guide(tmp_path, monkeypatch):

@@ -30,9 +30,12 @@ SCRIPT = """
         for cycle in range(count):
             plan = ck.plan(tables[cycle % 2], num_splits=2, capacity=capacities[cycle % 2], **heads)
             plan.update(tables[1 - cycle % 2])
-            state = plan.run(q, pages, pages, return_lse=True)
-            ck.merge_state(*state, *state)
-            ck.empty(0 if cycle % 100 else 1 << 26, "float32", device)
+            if cycle % 100 == 0:  # Not always, because freeing an Array waits for a CUDA device.
+                state = plan.run(q, pages, pages, return_lse=True)
+                merged = ck.merge_state(*state, *state)
+                ck.empty(1 << 26, "float32", device)
+            plan.run(q, pages, pages, return_lse=True, out=state)
+            ck.merge_state(*state, *state, out=merged)
             try:
                 plan.run(pages, pages, pages)
             except ValueError:

@@ -1,4 +1,4 @@
-"""Randomly spoiled calls. Each is refused by name and writes nothing, or it is valid and its result is right."""
+"""Randomly spoiled calls. Each is refused by name and writes nothing, or gives the right result."""
 
 import inspect
 import math

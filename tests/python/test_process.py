@@ -62,7 +62,8 @@ def test_running_out_of_memory_or_threads_raises_and_passes():
         ck.set_num_threads(500)
         in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20), resource.RLIM_INFINITY))
-        for call in (lambda: ck.plan(table, num_splits=10**5, **heads), lambda: plan.update(table, [99]), attend):
+        plannings = lambda: ck.plan(table, num_splits=10**5, **heads), lambda: plan.update(table, [99])
+        for call in (*plannings, attend):
             try:
                 call()
             except MemoryError as error:

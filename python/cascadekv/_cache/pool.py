@@ -68,7 +68,7 @@ class Pool:
     def copy(self, targets_of: Mapping[int, Sequence[int]]) -> None:
         """Copies each source page to all of its targets, in every layer."""
         for source, targets in targets_of.items():
-            # What is written may not overlap what is read, so the pages on either side are pools of their own.
+            # An output may not overlap an input, so the pages on either side are pools of their own.
             for side in (range(source), range(source + 1, max(targets) + 1)):
                 if places := [target - side.start for target in targets if target in side]:
                     ids = self.slots(np.array(places))

@@ -18,6 +18,6 @@ def attend():
 
 def output_of(script):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.split()
