@@ -41,7 +41,7 @@ class Context {
 
   /// Calls the core without the GIL. Errors that cannot know their call, such as a driver's, get its name.
   template <typename Work>
-  auto in_core(Work work) const {
+  [[nodiscard]] auto in_core(Work work) const {
     const nb::gil_scoped_release released;
     try {
       return work();

@@ -35,7 +35,7 @@ void add_mask(const Call& call, const Tensor& mask, const Heads& heads, const Ax
 
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options) {
   const DType kv_dtype = options.kv_dtype.value_or(shape.dtype);
-  if (!is_floating(shape.dtype) || !(is_floating(kv_dtype) || kv_dtype == DType::float8_e4m3fn)) {
+  if (!is_floating(shape.dtype) || (!is_floating(kv_dtype) && kv_dtype != DType::float8_e4m3fn)) {
     call.fail<TypeError>("dtype is ", name_of(shape.dtype), " and kv_dtype is ", name_of(kv_dtype),
                          ", expected float16, bfloat16 or float32, or for kv_dtype float8_e4m3fn");
   }
