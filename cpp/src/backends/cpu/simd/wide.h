@@ -1,5 +1,6 @@
 // Attention for many rows, where arithmetic is the limit. Rows lie across the lanes in panels of two vectors,
-// so the softmax needs no horizontal step, and both products take K and V as they are stored.
+// so the softmax needs no horizontal step, and both products take K and V as they are stored. The last panel
+// is one vector wide if its rows fit in that.
 #pragma once
 
 #include "backends/cpu/simd/lookahead.h"
@@ -17,7 +18,8 @@ class WideAttention : VectorMath<Isa> {
   static constexpr int32_t kKeysPerTick = 16;  // Widening them takes about as long as a strip.
   /// 6 x 2 sums and their operands fill sixteen registers. Past 8, the rows' addresses no longer fit in
   /// theirs.
-  static constexpr int kStrip = Isa::kRegisters > 16 ? 8 : 6;
+  template <int kVectors>
+  static constexpr int kStrip = kVectors == 1 || Isa::kRegisters > 16 ? 8 : 6;
 
   /// The running softmax of one panel.
   struct Panel {
@@ -34,9 +36,9 @@ class WideAttention : VectorMath<Isa> {
         dim_(cache_.dim),
         // The extra vector keeps a column of the block from falling into a few cache sets.
         pitch_(round_up(dim_, kLanes) + kLanes),
-        panel_count_(ceil_div(task.rows(), kPanel)),
-        lookahead_(run, task, panel_count_ * ((kBlock + dim_) / kStrip) + kBlock / kKeysPerTick) {
-    const size_t tile = static_cast<size_t>(panel_count_) * kPanel * dim_;
+        lookahead_(run, task,
+                   ceil_div(task.rows(), kPanel) * ((kBlock + dim_) / kStrip<2>)+kBlock / kKeysPerTick) {
+    const size_t tile = static_cast<size_t>(round_up(task.rows(), kLanes)) * dim_;
     queries_ = thread_scratch(2 * tile + size_t{2} * kBlock * pitch_);
     sums_ = queries_ + tile;
     keys_ = sums_ + tile;
@@ -55,13 +57,16 @@ class WideAttention : VectorMath<Isa> {
         Math::widen(values_ + key * pitch_, block.values[key], cache_.v, dim_);
         if (key % kKeysPerTick == 0) lookahead_.tick();
       }
-      for (int32_t panel = 0; panel < panel_count_; ++panel) attend_block(panel, block);
+      for (int32_t row = 0; row < task_.rows(); row += kPanel) {
+        width_at(row) == kPanel ? attend_block<2>(row, block) : attend_block<1>(row, block);
+      }
     }
     for (int32_t index = 0; index < task_.rows(); ++index) {
       const Panel& panel = panels_[index / kPanel];
       const int32_t half = index % kPanel / kLanes;
       const float* column = column_of(sums_, index);
-      for (int32_t channel = 0; channel < dim_; ++channel) keys_[channel] = column[channel * kPanel];
+      const int32_t width = width_at(index);
+      for (int32_t channel = 0; channel < dim_; ++channel) keys_[channel] = column[channel * width];
       finish_row(kernels, run_, item, row_of(run_, task_, index),
                  {keys_, shift_for(panel.peaks[half][index % kLanes]) * kLog2E,
                   panel.totals[half][index % kLanes], kLoadDivisor<Element>});
@@ -69,6 +74,11 @@ class WideAttention : VectorMath<Isa> {
   }
 
  private:
+  /// The lanes of the panel that holds a row.
+  [[nodiscard]] int32_t width_at(int32_t row) const {
+    return task_.rows() - row / kPanel * kPanel > kLanes ? kPanel : kLanes;
+  }
+
   [[nodiscard]] float* column_of(float* tile, int32_t row) const {
     return tile + row / kPanel * kPanel * dim_ + row % kPanel;
   }
@@ -78,7 +88,8 @@ class WideAttention : VectorMath<Isa> {
       const Row row = row_of(run_, task_, index);
       Math::template load_query<Element>(keys_, run_.arguments, row, dim_);
       float* column = column_of(queries_, index);
-      for (int32_t channel = 0; channel < dim_; ++channel) column[channel * kPanel] = keys_[channel];
+      const int32_t width = width_at(index);
+      for (int32_t channel = 0; channel < dim_; ++channel) column[channel * width] = keys_[channel];
 
       Panel& panel = panels_[index / kPanel];
       if (index % kPanel == 0) panel = {{broadcast(-kInfinity), broadcast(-kInfinity)}, {}, {}};
@@ -86,35 +97,38 @@ class WideAttention : VectorMath<Isa> {
     }
   }
 
-  void attend_block(int32_t index, KeyBlock loaded) {
-    Panel& panel = panels_[index];
+  template <int kVectors>
+  void attend_block(int32_t first_row, KeyBlock loaded) {
+    constexpr int32_t kWidth = kVectors * kLanes;
+    Panel& panel = panels_[first_row / kPanel];
     const KeyBlock block = panel.sight.seen_in(loaded);
     if (block.count <= 0) return;
     const int32_t skipped = (block.first - loaded.first) * pitch_;
-    const int32_t first_row = index * kPanel;
 
-    multiply<false>(weights_, block.count, {keys_ + skipped, pitch_, 1}, column_of(queries_, first_row),
-                    dim_);
-    Math::cap_scores(weights_, block.count * kPanel, run_.arguments.softcap);
+    multiply<kVectors, false>(weights_, block.count, {keys_ + skipped, pitch_, 1},
+                              column_of(queries_, first_row), dim_);
+    Math::cap_scores(weights_, block.count * kWidth, run_.arguments.softcap);
     if (needs_edit(run_.arguments, panel.sight.common, block)) {
-      for (int32_t lane = 0; lane < std::min(kPanel, task_.rows() - first_row); ++lane) {
-        edit_scores(run_.arguments, row_of(run_, task_, first_row + lane), block, weights_ + lane, kPanel);
+      for (int32_t lane = 0; lane < std::min(kWidth, task_.rows() - first_row); ++lane) {
+        edit_scores(run_.arguments, row_of(run_, task_, first_row + lane), block, weights_ + lane, kWidth);
       }
     }
-    for (int half = 0; half < 2; ++half) weigh(panel, half, block.count);
-    multiply<true>(column_of(sums_, first_row), dim_, {values_ + skipped, 1, pitch_}, weights_, block.count);
+    for (int half = 0; half < kVectors; ++half) weigh<kWidth>(panel, half, block.count);
+    multiply<kVectors, true>(column_of(sums_, first_row), dim_, {values_ + skipped, 1, pitch_}, weights_,
+                             block.count);
   }
 
-  /// Turns the scores of half a panel into weights, and moves its running state to the new peaks.
+  /// Turns the scores of one vector of rows into weights, and moves its running state to the new peaks.
+  template <int32_t kWidth>
   void weigh(Panel& panel, int half, int32_t count) {
     float* scores = weights_ + half * kLanes;
     Floats peak = panel.peaks[half];
-    for (int32_t key = 0; key < count; ++key) peak = Math::max(peak, load(scores + key * kPanel));
+    for (int32_t key = 0; key < count; ++key) peak = Math::max(peak, load(scores + key * kWidth));
     const Floats shift = peak == -kInfinity ? Floats{} : peak;
     Floats total{};
     for (int32_t key = 0; key < count; ++key) {
-      const Floats weights = Math::exp(load(scores + key * kPanel) - shift);
-      store(scores + key * kPanel, weights);
+      const Floats weights = Math::exp(load(scores + key * kWidth) - shift);
+      store(scores + key * kWidth, weights);
       total += weights;
     }
     decays_[half] = Math::exp(panel.peaks[half] - shift);
@@ -129,42 +143,43 @@ class WideAttention : VectorMath<Isa> {
     int64_t depth_stride;
   };
 
-  /// result [rows, kPanel] = left [rows, depth] x right [depth, kPanel], plus the decayed result if kAdds.
-  template <bool kAdds>
+  /// result [rows, width] = left [rows, depth] x right [depth, width], plus the decayed result if kAdds.
+  template <int kVectors, bool kAdds>
   void multiply(float* result, int32_t rows, Scalars left, const float* right, int32_t depth) {
     int32_t row = 0;
     const auto strips = [&]<int kRows>(std::integral_constant<int, kRows>) {
       for (; row + kRows <= rows; row += kRows) {
         lookahead_.tick();
         const Scalars strip{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
-        multiply_strip<kRows, kAdds>(result + row * kPanel, strip, right, depth);
+        multiply_strip<kRows, kVectors, kAdds>(result + row * kVectors * kLanes, strip, right, depth);
       }
     };
-    strips(std::integral_constant<int, kStrip>{});
+    strips(std::integral_constant<int, kStrip<kVectors>>{});
     strips(std::integral_constant<int, 4>{});
     strips(std::integral_constant<int, 2>{});
     strips(std::integral_constant<int, 1>{});
   }
 
-  template <int kRows, bool kAdds>
+  template <int kRows, int kVectors, bool kAdds>
   [[gnu::always_inline]] void multiply_strip(float* result, Scalars left, const float* right,
                                              int32_t depth) const {
-    Floats sums[kRows][2]{};
-    for (int32_t step = 0; step < depth; ++step, right += kPanel, left.data += left.depth_stride) {
-      const Floats low = load(right);
-      const Floats high = load(right + kLanes);
+    Floats sums[kRows][kVectors]{};
+    for (int32_t step = 0; step < depth; ++step, left.data += left.depth_stride) {
+      Floats columns[kVectors];
+      for (int half = 0; half < kVectors; ++half, right += kLanes) columns[half] = load(right);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         const Floats scalar = broadcast(left.data[row * left.row_stride]);
-        sums[row][0] = multiply_add(scalar, low, sums[row][0]);
-        sums[row][1] = multiply_add(scalar, high, sums[row][1]);
+        for (int half = 0; half < kVectors; ++half) {
+          sums[row][half] = multiply_add(scalar, columns[half], sums[row][half]);
+        }
       }
     }
 #pragma GCC unroll 16
-    for (int index = 0; index < 2 * kRows; ++index) {
+    for (int index = 0; index < kVectors * kRows; ++index) {
       float* target = result + index * kLanes;
-      const Floats sum = sums[index / 2][index % 2];
-      store(target, kAdds ? multiply_add(load(target), decays_[index % 2], sum) : sum);
+      const Floats sum = sums[index / kVectors][index % kVectors];
+      store(target, kAdds ? multiply_add(load(target), decays_[index % kVectors], sum) : sum);
     }
   }
 
@@ -173,15 +188,14 @@ class WideAttention : VectorMath<Isa> {
   const CacheView& cache_;
   int32_t dim_;
   int32_t pitch_;
-  int32_t panel_count_;
   Lookahead<Isa, Element, kBlock> lookahead_;
-  float* queries_;  // [panels, dim, kPanel]
-  float* sums_;     // [panels, dim, kPanel]
+  float* queries_;  // [panels, dim, width]
+  float* sums_;     // [panels, dim, width]
   float* keys_;     // [kBlock, pitch]; before and after the blocks, one row in transit.
   float* values_;   // [kBlock, pitch]
   Panel panels_[kMaxTileRows / kPanel];
   Floats decays_[2];
-  alignas(64) float weights_[kBlock * kPanel];  // [keys, kPanel]
+  alignas(64) float weights_[kBlock * kPanel];  // [keys, width]
 };
 
 }  // namespace cascadekv::cpu
