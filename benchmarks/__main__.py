@@ -123,8 +123,9 @@ def _variants(part: str, settings: Settings) -> Iterator[Settings]:
     elif part == "cells":
         yield settings
     else:
-        peers = settings.peers and part != "policy"
-        yield dataclasses.replace(settings, dtypes=settings.dtypes[:1], peers=peers)
+        dtype, peers = settings.dtypes[0], settings.peers and part != "policy"
+        ceilings = settings.ceilings.for_dtype(dtype)
+        yield dataclasses.replace(settings, dtypes=(dtype,), ceilings=ceilings, peers=peers)
 
 
 def _measure(part: str, name: str, workload: object, settings: Settings) -> Row:

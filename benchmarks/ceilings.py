@@ -26,17 +26,20 @@ extern "C" __global__ void read_all(const uint4* words, long long count, unsigne
 _BLOCKS_PER_SM, _BLOCK_THREADS = 4, 512
 _CHUNKS_PER_THREAD = 8
 _ROUNDS = 5
+#: The least kernel family that multiplies each dtype in pairs of bfloat16.
+_PAIRED_BY = {"bfloat16": "avx512bf16", "float16": "amx"}
 
 
 def measure_ceilings(device: str, dtype: str) -> Ceilings:
-    """The matrix rate is for `dtype` on a GPU. A CPU computes in float32, but for 16-bit dtypes on AMX."""
+    """The matrix rate is for `dtype` on a GPU. A CPU computes in float32, or in pairs of bfloat16."""
     if device != "cpu":
         return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
-    has_amx = any("amx" in found.capabilities for found in cascadekv.devices())
+    families = {family for found in cascadekv.devices() for family in found.capabilities}
+    narrow = [name for name, family in _PAIRED_BY.items() if family in families]
     return Ceilings(
         _read_rate(device, 512 << 20),
         _matrix_rate(device, torch.float32, 2048),
-        _matrix_rate(device, torch.bfloat16, 4096) if has_amx else None,
+        dict.fromkeys(narrow, _matrix_rate(device, torch.bfloat16, 4096)) if narrow else {},
     )
 
 

@@ -39,11 +39,11 @@ _SUMMARY_RATIOS = _RATIOS | {f"{dtype} vs ours": _dtype_ratio(dtype) for dtype i
 def markdown(results: Results) -> str:
     ceilings = results.ceilings
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    amx = f" ({ceilings.amx_flops_per_s / 1e9:,.0f} in 16 bits)" if ceilings.amx_flops_per_s else ""
+    narrow = "".join(f", {rate / 1e9:,.0f} in {name}" for name, rate in ceilings.narrow_flops_per_s.items())
     blocks = [
         f"# {results.hardware}",
         f"`{results.command}` with {versions}. Reads reach {ceilings.read_bytes_per_s / 1e9:,.0f} GB/s and "
-        f"matrix products {ceilings.flops_per_s / 1e9:,.0f} GFLOP/s{amx}; the floor is the slower of the "
+        f"matrix products {ceilings.flops_per_s / 1e9:,.0f} GFLOP/s{narrow}; the floor is the slower of the "
         "two. A ratio is the other's time over ours, so higher is better. FI is FlashInfer.",
     ]
     for part, rows in results.parts.items():

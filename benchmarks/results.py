@@ -19,13 +19,11 @@ PEERS = (*FLASHINFER, TORCH)
 class Ceilings:
     read_bytes_per_s: float
     flops_per_s: float
-    amx_flops_per_s: float | None = None
-    """Of bfloat16, on a CPU with matrix units. Both 16-bit dtypes are then held to it."""
+    narrow_flops_per_s: dict[str, float] = field(default_factory=dict)
+    """For each dtype that a CPU multiplies in pairs of bfloat16."""
 
     def for_dtype(self, dtype: str) -> Ceilings:
-        if self.amx_flops_per_s is None or dtype == "float32":
-            return self
-        return Ceilings(self.read_bytes_per_s, max(self.flops_per_s, self.amx_flops_per_s))
+        return Ceilings(self.read_bytes_per_s, max(self.flops_per_s, self.narrow_flops_per_s.get(dtype, 0)))
 
     def floor_us(self, unique_bytes: int, flops: int = 0) -> float:
         return max(unique_bytes / self.read_bytes_per_s, flops / self.flops_per_s) * 1e6

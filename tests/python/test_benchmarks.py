@@ -60,12 +60,13 @@ def small_run(tmp_path, monkeypatch):
     return run
 
 
-def test_sixteen_bit_cells_are_held_to_the_amx_rate(small_run, monkeypatch):
-    monkeypatch.setattr("benchmarks.__main__.measure_ceilings", lambda *_: Ceilings(1e20, 1e9, 4e9))
+def test_a_dtype_with_a_faster_matrix_rate_is_held_to_it(small_run, monkeypatch):
+    ceilings = Ceilings(1e20, 1e9, {"float16": 4e9})
+    monkeypatch.setattr("benchmarks.__main__.measure_ceilings", lambda *_: ceilings)
     _, results = small_run("--no-peers", "--dtypes", "float32", "float16")
     wide, narrow = results.parts["cells"][:2]
     assert wide.floor_us == pytest.approx(4 * narrow.floor_us)
-    assert "1 GFLOP/s (4 in 16 bits)" in markdown(results)
+    assert "1 GFLOP/s, 4 in float16" in markdown(results)
 
 
 def test_modes_are_checked_and_timed(tmp_path, capsys):

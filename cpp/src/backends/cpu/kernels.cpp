@@ -12,6 +12,11 @@ namespace cascadekv::cpu {
 namespace {
 
 #ifdef __x86_64__
+bool has_avx512bf16() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512bf16");
+}
+
 /// Linux saves the tile registers only for a process that has asked, and may refuse.
 bool acquire_amx() {
 #ifdef __linux__
@@ -21,8 +26,7 @@ bool acquire_amx() {
   unsigned unused = 0;
   unsigned features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kTilesOfBFloat16) == kTilesOfBFloat16 && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bf16") &&
+         (features & kTilesOfBFloat16) == kTilesOfBFloat16 && has_avx512bf16() &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -38,6 +42,10 @@ std::vector<const Kernels*> usable_kernels() {
   static const bool has_amx = acquire_amx();
   if (has_amx) usable.push_back(&amx_kernels());
   if (__builtin_cpu_supports("avx512bw")) usable.push_back(&avx512_kernels());
+  if (has_avx512bf16()) {
+    // Only AMD's dot products are known to beat float32, so elsewhere they rank after it.
+    usable.insert(usable.end() - (__builtin_cpu_is("amd") ? 1 : 0), &avx512bf16_kernels());
+  }
   // Every processor with AVX2 also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels());
 #endif

@@ -45,6 +45,16 @@ struct Kernels {
   void (*narrow)(void* target, DType dtype, const float* source, float factor, int32_t count);
   /// target[i] = source[i] / scale
   void (*quantize)(Float8* target, const void* source, DType dtype, float scale, int32_t count);
+
+  /// A family that differs only in its wide tiles.
+  [[nodiscard]] Kernels with_wide(std::string_view family, decltype(attend_wide) attend,
+                                  decltype(wide_cost) cost) const {
+    Kernels changed = *this;
+    changed.name = family;
+    changed.attend_wide = attend;
+    changed.wide_cost = cost;
+    return changed;
+  }
 };
 
 /// Those that this processor can run, best first.
@@ -56,6 +66,7 @@ const Kernels& chosen_kernels();
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
+const Kernels& avx512bf16_kernels();
 const Kernels& amx_kernels();
 const Kernels& neon_kernels();
 

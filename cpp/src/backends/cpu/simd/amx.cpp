@@ -10,7 +10,8 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512bf16,fma")
 #endif
 
-#include "backends/cpu/simd/amx_attention.h"
+#include "backends/cpu/simd/amx_multiplier.h"
+#include "backends/cpu/simd/pair_attention.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -19,23 +20,14 @@ bool suits_amx(DType dtype, DType kv_dtype) {
   return dtype != DType::float32 && (kv_dtype == dtype || kv_dtype == DType::float8_e4m3fn);
 }
 
-template <typename Query>
-void attend_as(const Run& run, const Task& task) {
-  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
-    AmxAttention<Query, Float8>(run, task).attend(avx512_kernels());
-  } else {
-    AmxAttention<Query, Query>(run, task).attend(avx512_kernels());
-  }
-}
-
 void attend_wide(const Run& run, const Task& task) {
   const DType dtype = run.arguments.q.dtype;
   if (!suits_amx(dtype, run.arguments.cache.dtype)) {
     avx512_kernels().attend_wide(run, task);
   } else if (dtype == DType::float16) {
-    attend_as<Float16>(run, task);
+    attend_in_pairs<AmxMultiplier, Float16>(run, task);
   } else {
-    attend_as<BFloat16>(run, task);
+    attend_in_pairs<AmxMultiplier, BFloat16>(run, task);
   }
 }
 
@@ -50,13 +42,7 @@ WideCost wide_cost(const Heads& heads) {
 }  // namespace
 
 const Kernels& amx_kernels() {
-  static const Kernels kernels = [] {
-    Kernels changed = avx512_kernels();
-    changed.name = "amx";
-    changed.attend_wide = attend_wide;
-    changed.wide_cost = wide_cost;
-    return changed;
-  }();
+  static const Kernels kernels = avx512_kernels().with_wide("amx", attend_wide, wide_cost);
   return kernels;
 }
 

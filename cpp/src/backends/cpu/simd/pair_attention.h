@@ -1,15 +1,17 @@
-// Attention for many 16-bit rows, with both products on AMX. A block of K and V is put into tiles once, and
-// each panel of rows then scores it, weighs it and sums it. Keys lie across the lanes of the softmax.
+// Attention for many 16-bit rows, with both products in pairs of bfloat16. A block of K and V is put into
+// tiles once, and each panel of rows then scores it, weighs it and sums it. Keys lie across the lanes of the
+// softmax.
 #pragma once
 
-#include "backends/cpu/simd/amx_operands.h"
 #include "backends/cpu/simd/lookahead.h"
+#include "backends/cpu/simd/pair_operands.h"
 
 namespace cascadekv::cpu {
 namespace {
 
-template <typename Query, typename Element>
-class AmxAttention : VectorMath<Avx512> {
+/// A thread holds a Multiplier for as long as it multiplies.
+template <typename Multiplier, typename Query, typename Element>
+class PairAttention : VectorMath<Avx512> {
   static constexpr int32_t kPanel = 2 * kTileSide;
   static constexpr int32_t kBlock = 256;
   /// The weights are as precise as the queries.
@@ -18,7 +20,7 @@ class AmxAttention : VectorMath<Avx512> {
   using Block = typename Lookahead<Avx512, Element, kBlock>::Block;
 
  public:
-  AmxAttention(const Run& run, const Task& task)
+  PairAttention(const Run& run, const Task& task)
       : run_(run),
         task_(task),
         cache_(run.arguments.cache),
@@ -45,7 +47,7 @@ class AmxAttention : VectorMath<Avx512> {
   }
 
   void attend(const Kernels& kernels) {
-    const TileRegisters registers;
+    [[maybe_unused]] const Multiplier multiplier;
     load_queries();
     while (true) {
       const Block& block = lookahead_.advance();
@@ -131,8 +133,9 @@ class AmxAttention : VectorMath<Avx512> {
     const int32_t rows = std::min(kPanel, rows_ - first_row);
     const auto tick = [&] { lookahead_.tick(); };
 
-    multiply<2>({products_, pitch_, rows, columns, steps_}, queries_.from(first_row / kTileSide, 0),
-                keys_.from(2 * skipped, 0), tick);
+    Multiplier::template multiply<2>({products_, pitch_, rows, columns, steps_},
+                                     queries_.from(first_row / kTileSide, 0), keys_.from(2 * skipped, 0),
+                                     tick);
     const bool is_edited = block.count < columns || run_.arguments.softcap != 0 ||
                            needs_edit(run_.arguments, sight.common, block);
     if (is_edited) {
@@ -141,8 +144,8 @@ class AmxAttention : VectorMath<Avx512> {
     }
     move_peaks(first_row, rows, columns, is_edited ? kLog2E : scale_ * kLog2E);
     weigh(first_row, rows, columns);
-    multiply<1>({products_, pitch_, rows, padded_, columns / kStep}, weights_, values_.from(0, skipped),
-                tick);
+    Multiplier::template multiply<1>({products_, pitch_, rows, padded_, columns / kStep}, weights_,
+                                     values_.from(0, skipped), tick);
     fold_sums(first_row, rows);
   }
 
@@ -247,6 +250,16 @@ class AmxAttention : VectorMath<Avx512> {
   std::array<float, kPanel> shifts_;
   std::array<float, kPanel> decays_;
 };
+
+/// The pages are float8, or of the queries' type.
+template <typename Multiplier, typename Query>
+void attend_in_pairs(const Run& run, const Task& task) {
+  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
+    PairAttention<Multiplier, Query, Float8>(run, task).attend(avx512_kernels());
+  } else {
+    PairAttention<Multiplier, Query, Query>(run, task).attend(avx512_kernels());
+  }
+}
 
 }  // namespace
 }  // namespace cascadekv::cpu

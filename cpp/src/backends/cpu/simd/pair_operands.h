@@ -1,10 +1,9 @@
-// Matrices in the form that AMX multiplies: tiles of 16 x 16 words, each word a pair of bfloat16.
+// Matrices as AMX and AVX512-BF16 multiply them: tiles of 16 x 16 words, each word a pair of bfloat16.
 //
-// A float16 is exactly the sum of two bfloat16 "parts". Multiplying part by part is still several times as
-// fast as float32 arithmetic in vectors.
+// A float16 is exactly the sum of two bfloat16 "parts". On AMX, multiplying part by part is still several
+// times as fast as float32 arithmetic in vectors.
 #pragma once
 
-#include "backends/cpu/simd/amx_registers.h"
 #include "backends/cpu/simd/avx512.h"
 
 namespace cascadekv::cpu {
@@ -139,46 +138,6 @@ struct Product {
   int32_t columns;  ///< A multiple of 32.
   int32_t steps;
 };
-
-/// Products of parts whose numbers add up to more than kFinest are left out. Calls on_step() now and then.
-template <int kFinest, int kLeftParts, int kRightParts, typename OnStep>
-void multiply(const Product& product, TiledMatrix<kLeftParts> left, TiledMatrix<kRightParts> right,
-              OnStep on_step) {
-  // Registers 0 to 3 hold 2 x 2 tiles of sums, 4 and 5 the left operand, and 6 and 7 the right.
-  using Tiles = TileRegisters;
-  const bool is_tall = product.rows > kTileSide;
-  const int64_t row_bytes = product.pitch * sizeof(float);
-  for (int32_t index = 0; index < product.columns / kTileSide; index += 2) {
-    Tiles::zero<0>();
-    Tiles::zero<1>();
-    Tiles::zero<2>();
-    Tiles::zero<3>();
-    for (int32_t step = 0; step < product.steps; ++step) {
-#pragma GCC unroll 4
-      for (int pair = 0; pair < kLeftParts * kRightParts; ++pair) {
-        const int left_part = pair % kLeftParts;
-        const int right_part = pair / kLeftParts;
-        if (left_part + right_part > kFinest) continue;
-        Tiles::load<4>(left.tile(0, step, left_part));
-        if (left_part == 0) Tiles::stream<6>(right.tile(index, step, right_part));
-        Tiles::multiply_add<0, 4, 6>();
-        if (left_part == 0) Tiles::stream<7>(right.tile(index + 1, step, right_part));
-        Tiles::multiply_add<1, 4, 7>();
-        if (!is_tall) continue;
-        Tiles::load<5>(left.tile(1, step, left_part));
-        Tiles::multiply_add<2, 5, 6>();
-        Tiles::multiply_add<3, 5, 7>();
-      }
-      on_step();
-    }
-    float* corner = product.data + index * kTileSide;
-    Tiles::store<0>(corner, row_bytes);
-    Tiles::store<1>(corner + kTileSide, row_bytes);
-    if (!is_tall) continue;
-    Tiles::store<2>(corner + kTileSide * product.pitch, row_bytes);
-    Tiles::store<3>(corner + kTileSide * product.pitch + kTileSide, row_bytes);
-  }
-}
 
 }  // namespace
 }  // namespace cascadekv::cpu

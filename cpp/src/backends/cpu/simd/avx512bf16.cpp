@@ -1,0 +1,95 @@
+// The AVX-512 kernels, with wide tiles of bfloat16 queries on the dot products of AVX512-BF16.
+#include <immintrin.h>
+
+#include "backends/cpu/simd/prelude.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512bf16,fma"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512bf16,fma")
+#endif
+
+#include "backends/cpu/simd/pair_attention.h"
+
+namespace cascadekv::cpu {
+namespace {
+
+class DotMultiplier : VectorMath<Avx512> {
+ public:
+  static constexpr int32_t kStrip = 8;  ///< Rows that share each load of the right operand.
+
+  template <int /*kFinest*/, typename OnStep>
+  static void multiply(const Product& product, TiledMatrix<1> left, TiledMatrix<1> right, OnStep on_step) {
+    for (int32_t index = 0; index < product.columns / kTileSide; index += 2) {
+      for (int32_t step = 0; step < product.steps; ++step) on_step();
+      for (int32_t row = 0; row < product.rows; row += kStrip) {
+        multiply_strip(product.data + row * product.pitch + index * kTileSide, product,
+                       left.tile(row / kTileSide, 0, 0) + row % kTileSide * kTileSide, right.from(index, 0));
+      }
+    }
+  }
+
+ private:
+  static Floats add_dots(Floats sums, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+  }
+
+  /// kStrip rows by two tiles of columns.
+  [[gnu::noinline]] static void multiply_strip(float* corner, const Product& product, const float* left,
+                                               TiledMatrix<1> right) {
+    Floats sums[kStrip][2]{};
+    for (int32_t step = 0; step < product.steps; ++step, left += kTileWords) {
+#pragma GCC unroll 1
+      for (int64_t pair = 0; pair < kTileSide; ++pair) {
+        const Floats low = load(right.tile(0, step, 0) + pair * kTileSide);
+        const Floats high = load(right.tile(1, step, 0) + pair * kTileSide);
+#pragma GCC unroll 8
+        for (int row = 0; row < kStrip; ++row) {
+          const Floats word = broadcast(left[row * kTileSide + pair]);
+          sums[row][0] = add_dots(sums[row][0], word, low);
+          sums[row][1] = add_dots(sums[row][1], word, high);
+        }
+      }
+    }
+    const int64_t pitch = product.pitch;
+#pragma GCC unroll 8
+    for (int row = 0; row < kStrip; ++row) {
+      store(corner + row * pitch, sums[row][0]);
+      store(corner + row * pitch + kTileSide, sums[row][1]);
+    }
+  }
+};
+
+/// The parts of a float16 would take more products than float32 does.
+bool suits_dots(DType dtype, DType kv_dtype) {
+  return dtype == DType::bfloat16 && (kv_dtype == dtype || kv_dtype == DType::float8_e4m3fn);
+}
+
+void attend_wide(const Run& run, const Task& task) {
+  if (suits_dots(run.arguments.q.dtype, run.arguments.cache.dtype)) {
+    attend_in_pairs<DotMultiplier, BFloat16>(run, task);
+  } else {
+    avx512_kernels().attend_wide(run, task);
+  }
+}
+
+/// Fitted on Zen 4 at dim 128, in proportion to the float32 kernel there.
+WideCost wide_cost(const Heads& heads) {
+  if (!suits_dots(heads.dtype, heads.kv_dtype)) return avx512_kernels().wide_cost(heads);
+  const double steps = ceil_div(heads.dim, kStep);
+  return {DotMultiplier::kStrip, 0.37 * steps + 0.28, 9 * steps, 1.35 * heads.dim};
+}
+
+}  // namespace
+
+const Kernels& avx512bf16_kernels() {
+  static const Kernels kernels = avx512_kernels().with_wide("avx512bf16", attend_wide, wide_cost);
+  return kernels;
+}
+
+}  // namespace cascadekv::cpu
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
