@@ -24,7 +24,7 @@ def test_host_array_among_gpu_arrays(data):
         with pytest.raises(ValueError, match=rf"^attention: {name} is on cpu, but q is on cuda:0"):
             ck.attention(q, k, v, **{name: array.cpu()})
     with pytest.raises(ValueError, match=r"^append_kv: slots is on cpu, but k_pages is on cuda:0"):
-        ck.append_kv(k, v, k[:1], v[:1], torch.tensor([1]))
+        ck.append_kv(k, v, k[:1].clone(), v[:1].clone(), torch.tensor([1]))
     with pytest.raises(ValueError, match=r"^merge_states: indptr is on cpu, but v is on cuda:0"):
         ck.merge_states(*data.state(2, 2, 64), indptr=torch.tensor([0, 2]))
 
