@@ -71,8 +71,8 @@ sanitize = $(CONFIGURE) -B $(BUILD)/$(1) -DCASCADEKV_TESTS=ON -DCASCADEKV_CUDA=O
 	cmake --build $(BUILD)/$(1) && \
 	ctest --test-dir $(BUILD)/$(1) --output-on-failure --no-tests=error --parallel $(JOBS) $(4)
 
-# ThreadSanitizer cannot see the locks of a Vulkan driver.
 test-sanitizers: export LSAN_OPTIONS = suppressions=$(abspath tests/cpp/driver_leaks.supp)
+# ThreadSanitizer cannot see the locks of a Vulkan driver.
 test-sanitizers: build-tools test-tools
 	$(call sanitize,asan,address -fsanitize=undefined,$(CASCADEKV_VULKAN),--exclude-regex 'of_(4|16)')
 	$(call sanitize,tsan,thread,OFF,--exclude-regex vulkan)

@@ -119,13 +119,16 @@ def _variants(part: str, settings: Settings) -> Iterator[Settings]:
     """The settings of each row for one workload. On the CPU every dtype has its own floor and peer."""
     if part == "cells" and settings.device == "cpu":
         for dtype in settings.dtypes:
-            yield dataclasses.replace(settings, dtypes=(dtype,), ceilings=settings.ceilings.for_dtype(dtype))
+            yield _in_dtype(settings, dtype)
     elif part == "cells":
         yield settings
     else:
-        dtype, peers = settings.dtypes[0], settings.peers and part != "policy"
-        ceilings = settings.ceilings.for_dtype(dtype)
-        yield dataclasses.replace(settings, dtypes=(dtype,), ceilings=ceilings, peers=peers)
+        peers = settings.peers and part != "policy"
+        yield dataclasses.replace(_in_dtype(settings, settings.dtypes[0]), peers=peers)
+
+
+def _in_dtype(settings: Settings, dtype: str) -> Settings:
+    return dataclasses.replace(settings, dtypes=(dtype,), ceilings=settings.ceilings.for_dtype(dtype))
 
 
 def _measure(part: str, name: str, workload: object, settings: Settings) -> Row:

@@ -10,7 +10,7 @@ cascadekv_warnings(cascadekv)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(cascadekv PRIVATE src/backends/cpu/simd/avx2.cpp src/backends/cpu/simd/avx512.cpp
-    src/backends/cpu/simd/avx512bf16.cpp src/backends/cpu/simd/amx.cpp)
+    src/backends/cpu/simd/pair_kernels.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(cascadekv PRIVATE src/backends/cpu/simd/neon.cpp)
 endif()

@@ -45,16 +45,6 @@ struct Kernels {
   void (*narrow)(void* target, DType dtype, const float* source, float factor, int32_t count);
   /// target[i] = source[i] / scale
   void (*quantize)(Float8* target, const void* source, DType dtype, float scale, int32_t count);
-
-  /// A family that differs only in its wide tiles.
-  [[nodiscard]] Kernels with_wide(std::string_view family, decltype(attend_wide) attend,
-                                  decltype(wide_cost) cost) const {
-    Kernels changed = *this;
-    changed.name = family;
-    changed.attend_wide = attend;
-    changed.wide_cost = cost;
-    return changed;
-  }
 };
 
 /// Those that this processor can run, best first.

@@ -4,7 +4,7 @@
 #include "backends/cpu/simd/vector_math.h"
 
 namespace cascadekv::cpu {
-namespace {  // Several units build it, for different targets.
+namespace {  // Two units build it, for different targets.
 
 struct Avx512 {
   static constexpr std::string_view kName = "avx512";

@@ -251,15 +251,5 @@ class PairAttention : VectorMath<Avx512> {
   std::array<float, kPanel> decays_;
 };
 
-/// The pages are float8, or of the queries' type.
-template <typename Multiplier, typename Query>
-void attend_in_pairs(const Run& run, const Task& task) {
-  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
-    PairAttention<Multiplier, Query, Float8>(run, task).attend(avx512_kernels());
-  } else {
-    PairAttention<Multiplier, Query, Query>(run, task).attend(avx512_kernels());
-  }
-}
-
 }  // namespace
 }  // namespace cascadekv::cpu

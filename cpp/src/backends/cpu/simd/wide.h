@@ -37,7 +37,7 @@ class WideAttention : VectorMath<Isa> {
         // The extra vector keeps a column of the block from falling into a few cache sets.
         pitch_(round_up(dim_, kLanes) + kLanes),
         lookahead_(run, task,
-                   ceil_div(task.rows(), kPanel) * ((kBlock + dim_) / kStrip<2>)+kBlock / kKeysPerTick) {
+                   kBlock / kKeysPerTick + ceil_div(task.rows(), kPanel) * ((kBlock + dim_) / kStrip<2>)) {
     const size_t tile = static_cast<size_t>(round_up(task.rows(), kLanes)) * dim_;
     queries_ = thread_scratch(2 * tile + size_t{2} * kBlock * pitch_);
     sums_ = queries_ + tile;

@@ -1,16 +1,7 @@
-// The AVX-512 kernels, with wide tiles of bfloat16 queries on the dot products of AVX512-BF16.
-#include <immintrin.h>
+// Products of tiled matrices on the dot products of AVX512-BF16.
+#pragma once
 
-#include "backends/cpu/simd/prelude.h"
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512bf16,fma"))), \
-                             apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512bf16,fma")
-#endif
-
-#include "backends/cpu/simd/pair_attention.h"
+#include "backends/cpu/simd/pair_operands.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -61,35 +52,5 @@ class DotMultiplier : VectorMath<Avx512> {
   }
 };
 
-/// The parts of a float16 would take more products than float32 does.
-bool suits_dots(DType dtype, DType kv_dtype) {
-  return dtype == DType::bfloat16 && (kv_dtype == dtype || kv_dtype == DType::float8_e4m3fn);
-}
-
-void attend_wide(const Run& run, const Task& task) {
-  if (suits_dots(run.arguments.q.dtype, run.arguments.cache.dtype)) {
-    attend_in_pairs<DotMultiplier, BFloat16>(run, task);
-  } else {
-    avx512_kernels().attend_wide(run, task);
-  }
-}
-
-/// Fitted on Zen 4 at dim 128, in proportion to the float32 kernel there.
-WideCost wide_cost(const Heads& heads) {
-  if (!suits_dots(heads.dtype, heads.kv_dtype)) return avx512_kernels().wide_cost(heads);
-  const double steps = ceil_div(heads.dim, kStep);
-  return {DotMultiplier::kStrip, 0.37 * steps + 0.28, 9 * steps, 1.35 * heads.dim};
-}
-
 }  // namespace
-
-const Kernels& avx512bf16_kernels() {
-  static const Kernels kernels = avx512_kernels().with_wide("avx512bf16", attend_wide, wide_cost);
-  return kernels;
-}
-
 }  // namespace cascadekv::cpu
-
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
