@@ -3,12 +3,15 @@
 #ifdef CASCADEKV_WITH_VULKAN
 
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <list>
+#include <thread>
 #include <tuple>
+#include <utility>
 
 #include "backends/vulkan/gpu.h"
 #include "backends/vulkan/launches.h"
@@ -137,6 +140,29 @@ TEST_P(Vulkan, WorkPastTheBudgetGoesInAnotherSubmission) {
       gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 0.4 * vulkan::kLongestSubmission};
   gpu.queue.dispatch(std::vector(100, idle));
   EXPECT_EQ(gpu.queue.flush(), 50);
+  gpu.queue.finish();
+}
+
+TEST_P(Vulkan, ASmallCallOnAnIdleDeviceStartsWithoutAWait) {
+  static PFN_vkQueueSubmit working;
+  static int submissions;
+  Gpu& gpu = spare_gpu();
+  submissions = 0;
+  working = std::exchange(gpu.driver.vkQueueSubmit,
+                          [](VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
+                            ++submissions;
+                            return working(queue, count, info, fence);
+                          });
+  const std::array<std::byte, vulkan::Queue::kArgumentBytes> arguments{};
+  const std::vector<vulkan::Dispatch> small{
+      {gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 1}};
+  gpu.queue.dispatch(small);
+  gpu.queue.finish();
+  gpu.queue.dispatch(small);
+  EXPECT_EQ(submissions, 2) << "after a wait";
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  gpu.queue.dispatch(small);
+  EXPECT_EQ(submissions, 3) << "after a pause";
   gpu.queue.finish();
 }
 

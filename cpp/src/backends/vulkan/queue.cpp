@@ -15,6 +15,10 @@ namespace {
 /// With this many submissions unfinished, the device has enough to do, and new commands gather.
 constexpr uint64_t kBusy = 2;
 
+/// A submission can take the host as long as a small call takes the device. So for this long after one, calls
+/// gather until they are this much work.
+constexpr std::chrono::nanoseconds kGatherTime{30'000};
+
 /// Waking a thread takes longer than a small kernel, so a wait polls for this long before it sleeps.
 constexpr std::chrono::milliseconds kSpinTime{2};
 
@@ -109,7 +113,7 @@ void Queue::dispatch(std::span<const Dispatch> dispatches) {
                                &dispatch.part);
     driver_.vkCmdDispatch(commands, dispatch.groups, 1, 1);
   }
-  if (submitted_ - poll() < kBusy) submit();
+  if (submitted_ - poll() < kBusy && is_worth_submitting()) submit();
 }
 
 void Queue::copy(Spot destination, Spot source, size_t bytes) {
@@ -137,6 +141,7 @@ void Queue::wait(uint64_t ticket) {
   const Turn turn(*this);
   check_alive(result, "finish queued work");
   poll();
+  gathers_until_ = {};
 }
 
 void Queue::try_to_finish() noexcept {
@@ -165,6 +170,10 @@ VkCommandBuffer Queue::next_command(double time, bool overlaps) {
   return commands;
 }
 
+bool Queue::is_worth_submitting() const {
+  return open_time_ >= kGatherTime.count() || std::chrono::steady_clock::now() >= gathers_until_;
+}
+
 void Queue::submit() {
   if (open_commands_ == 0) return;
   const uint64_t ticket = submitted_ + 1;
@@ -185,6 +194,7 @@ void Queue::submit() {
   submitted_ = ticket;
   open_commands_ = 0;
   open_time_ = 0;
+  gathers_until_ = std::chrono::steady_clock::now() + kGatherTime;
 }
 
 VkResult Queue::block_until(uint64_t ticket) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -65,6 +66,7 @@ class Queue {
   void create_batches();
   void bind_arguments(VkDescriptorSetLayout layout);
   VkCommandBuffer next_command(double time, bool overlaps);
+  [[nodiscard]] bool is_worth_submitting() const;
   void submit();
   [[nodiscard]] VkResult block_until(uint64_t ticket) const;
   uint64_t poll();
@@ -84,6 +86,7 @@ class Queue {
   uint64_t done_ = 0;
   size_t open_commands_ = 0;
   double open_time_ = 0;
+  std::chrono::steady_clock::time_point gathers_until_;
   Resources freed_;
   std::string failure_;  // Once a submission fails, its work is missing, so nothing later can be trusted.
 };
