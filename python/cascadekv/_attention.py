@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._call import Call, flag, never_traced, stream_handle
+from ._call import Call, flag, stream_handle
+from ._compiler import is_traced, never_traced
 from ._description import Description, Node
 from ._frameworks import Framework
 from ._tables import Tables, host_batch
@@ -115,7 +115,7 @@ class Plan:
         )
         # An engine's usual call goes straight to the extension, because its time on the host counts.
         if (
-            not ("torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling())
+            not is_traced()
             and q.__class__ is out.__class__ is self._direct_type
             and stream is None
             and out_dtype is None

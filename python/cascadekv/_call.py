@@ -1,17 +1,14 @@
 """One public call: the stream that it runs on, and the arrays that it returns."""
 
-import functools
 from collections.abc import Callable
-from sys import modules
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from . import _core
+from ._compiler import is_traced
 from ._frameworks import Framework, framework_for, not_an_array
 from ._types import DeviceLike, DTypeLike, State, StreamLike, Tensor, dtype_name
 
 _Shape = tuple[int, ...]
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 
 
 def stream_handle(call: str, stream: StreamLike) -> int:
@@ -54,7 +51,7 @@ class Call:
         self._name = name
         self._anchor_name = anchor_name
         self._anchor = anchor
-        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if is_traced():
             from . import _tracing  # The tracer really imports it, so the order of imports does not matter.
 
             if stream is None and _tracing.is_tensor(anchor):
@@ -118,20 +115,3 @@ class Call:
         empty = self.framework.empty
         values = empty(shape, dtype, device, self._chosen_stream)
         return values, empty(shape[:-1], "float32", device, self._chosen_stream) if has_lse else None
-
-
-def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Makes `torch.compile` break its graph at a function that works on host data, and not look inside."""
-
-    @functools.wraps(function)
-    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
-        # After a break, the compiler may run this frame untraced and still take up the next one.
-        if "cascadekv._tracing" in modules or (
-            "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling()
-        ):
-            from ._tracing import outside_graph
-
-            return outside_graph(function, *arguments, **options)  # type: ignore[no-any-return]
-        return function(*arguments, **options)
-
-    return call

@@ -184,6 +184,20 @@ def test_refusals_keep_their_words(data):
         assert same_bits(compiled(q, k, v), ck.attention(q, k, v))
 
 
+def test_tracing_does_not_read_the_table_of_modules(data):
+    """The tracer would walk it, which fails if a lazy module imports another meanwhile."""
+
+    def step(q):
+        plan.update(table_at(1))
+        return ck.attention(plan.run(q, k, v), k[0], v[0])
+
+    q, (k, v) = data.normal(3, 8, 64), data.normal(2, 7, 16, 2, 64)
+    plan = ck.plan(table_at(0), **HEADS, device=data.device)
+    guarded = {guard.name for guard in torch._dynamo.explain(step)(q).out_guards}
+    assert [name for name in guarded if "cascadekv" in name]
+    assert not [name for name in guarded if ".modules" in name]
+
+
 def test_a_plan_made_before_torch_is_imported_traces():
     program = """
 import sys

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .. import _core
-from .._call import never_traced
+from .._compiler import never_traced
 from .._tables import PageTable, _counts
 from .._types import DeviceLike, DTypeLike, Integers, Scale, dtype_name
 from .checks import INT32_MAX, integer

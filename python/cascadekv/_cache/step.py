@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._array import Array
 from .._attention import Plan, plan
-from .._call import Call, never_traced, stream_handle
+from .._call import Call, stream_handle
+from .._compiler import never_traced
 from .._frameworks import not_an_array
 from .._tables import PageTable
 from .._types import RunOptions, StreamLike, Tensor
