@@ -166,7 +166,9 @@ def test_multi_level_cascade(data, fi, middle, causal):
 
 
 @each_layout
-def test_shared_prefix_wrappers(data, fi, layout):
+def test_shared_prefix_wrappers(data, fi, layout, monkeypatch):
+    if fi is not ours and layout == "HND":  # Its Hopper kernel takes the prefix's shape for NHD, and crashes.
+        monkeypatch.setattr(fi.prefill, "determine_attention_backend", lambda *_, **__: "fa2")
     cache, shared = paged_cache(data, layout), to_layout(*data.dense(tokens=48)[1:], layout)
     for part, pages in zip(shared, cache.unbind(1), strict=True):  # For the reference, as pages 37 to 39.
         pages[37:] = (

@@ -133,6 +133,7 @@ def test_levels_are_their_nodes_end_to_end(data):
         expect_attention(q, k, v, causal=True).check(result)
 
 
+@pytest.mark.not_on_vulkan  # An allocation there is under 2^32 bytes.
 def test_offsets_past_32_bits(data):
     """Only the pages in use are ever touched, so the host commits next to nothing for the pool."""
     step = steps.shared_prefix(data, 32, [3, 20], q_lens=[1, 20], causal=True)

@@ -54,7 +54,8 @@ def test_a_hundred_thousand_requests(data):
 
 def test_a_tree_a_thousand_deep(data):
     table = chain(1000, page_size=8)
-    nodes = ck.plan(table, device=data.device, share="always", **HEADS).describe().nodes
+    heads = HEADS | {"q_heads": 4, "kv_heads": 1, "head_dim": 64}
+    nodes = ck.plan(table, device=data.device, share="always", **heads).describe().nodes
     assert sum(node.requests > 1 for node in nodes) == 999
     check_on_sample(data, table, 1000)
 

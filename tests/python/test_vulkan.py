@@ -10,7 +10,7 @@ import cascadekv as ck
 import numpy as np
 import pytest
 import torch
-from support import steps
+from support import machine, steps
 from support.accuracy import expect_attention, same_bits
 from support.data import to_layout
 from support.frameworks import convert, to_torch
@@ -80,6 +80,21 @@ def test_a_packed_cache_grows_on_the_device(data):
         cache = keys[:, :, :end], values[:, :end]
         out = ck.attention(q[new], *cache, layout="packed4", causal=True, device="vulkan")
         expect_attention(q[new], k[:end], v[:end], causal=True).check(out)
+
+
+def test_offsets_past_31_bits(data):
+    """In elements. Only float8 gets there within one allocation."""
+    if not machine.is_gpu(data.device):
+        pytest.skip("a software driver allocates at most 2^31 bytes")
+    step = steps.shared_prefix(data, 32, [3, 20], q_lens=[1, 20], causal=True, kv_dtype="float8_e4m3fn")
+    first = 2**31 // (2 * step.k[0].numel())
+    pool = ck.empty((first + len(step.k), 2, *step.k.shape[1:]), "float8_e4m3fn", "vulkan")
+    slots = first * 16 + np.arange(len(step.k) * 16)
+    tokens = (pages.flatten(0, 1).half() for pages in (step.k, step.v))
+    ck.append_kv(pool[:, 0], pool[:, 1], *tokens, slots, device="vulkan")
+    table = ck.PageTable(step.table.indptr, step.table.indices + first, step.table.lengths, 16)
+    out = ck.paged_attention(*resident(step.q), pool[:, 0], pool[:, 1], table, **step.planning)
+    step.expect().check(fetched(out))
 
 
 def test_dlpack_shares_memory_that_the_host_can_see_and_refuses_the_rest(data):
