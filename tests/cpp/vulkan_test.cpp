@@ -2,6 +2,8 @@
 // the table of a device that the test opens for itself.
 #ifdef CASCADEKV_WITH_VULKAN
 
+#include <sys/mman.h>
+
 #include <array>
 #include <chrono>
 #include <cmath>
@@ -193,6 +195,23 @@ TEST_P(Vulkan, AFailedAllocationLeavesTheDeviceUsable) {
   value = 0;
   gpu.download(&value, memory.get(), 4);
   EXPECT_EQ(value, 7);
+}
+
+TEST_P(Vulkan, OnlyPrivateWritableMemoryIsImported) {
+  if (card().import_alignment == 0) GTEST_SKIP() << "the driver imports nothing";
+  constexpr size_t kBytes = 1 << 20;
+  Gpu& gpu = spare_gpu();
+  const auto imports = [&](int sharing, int later_rights) {
+    auto* host =
+        static_cast<char*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0));
+    EXPECT_EQ(mprotect(host + kBytes / 2, kBytes / 2, later_rights), 0);
+    const bool is_imported = gpu.import_host(host, kBytes) != nullptr;
+    munmap(host, kBytes);
+    return is_imported;
+  };
+  EXPECT_FALSE(imports(MAP_PRIVATE, PROT_READ));
+  EXPECT_FALSE(imports(MAP_SHARED, PROT_READ | PROT_WRITE));
+  EXPECT_TRUE(imports(MAP_PRIVATE, PROT_READ | PROT_WRITE));
 }
 
 TEST_P(Vulkan, ArraysNeverOverlapHoweverTheyComeAndGo) {

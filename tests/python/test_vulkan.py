@@ -71,6 +71,16 @@ def test_host_arrays_that_are_reversed_broadcast_or_read_only(data, tmp_path):
     expect_attention(q.flip(0), k.flip(0), v[:, :1].expand_as(v)).check(to_torch(out))
 
 
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_the_device_still_allocates_after_reading_a_mapped_file(data, tmp_path, mode):
+    q, k, v = data.dense(tokens=300)
+    np.save(tmp_path / "k.npy", k.numpy())
+    out = ck.attention(q, np.load(tmp_path / "k.npy", mmap_mode=mode), v, device="vulkan")
+    expect_attention(q, k, v).check(out)
+    large = data.normal(20 << 20)
+    assert same_bits(fetched(*resident(large)), large)
+
+
 def test_a_packed_cache_grows_on_the_device(data):
     q, k, v = data.dense(12, 12)
     keys, values = resident(*to_layout(*[data.full((20, 2, 128), np.nan)] * 2, "packed4"))

@@ -2,6 +2,9 @@
 
 #include <bit>
 #include <cstring>
+#include <fstream>
+#include <limits>
+#include <string>
 
 #include "cascadekv/errors.h"
 
@@ -12,6 +15,23 @@ namespace {
 constexpr size_t kChunkBytes = size_t{8} << 20U;
 /// Less than this is quicker to copy than to import.
 constexpr size_t kSmallestImport = size_t{64} << 10U;
+
+/// NVIDIA's driver refuses to import other memory, such as a shared file's, and after one refusal it fails
+/// every allocation. So it must not be asked.
+bool is_private_and_writable(uint64_t begin, uint64_t end) {
+  std::ifstream maps("/proc/self/maps");  // By address, lines such as "7f00-7f80 rw-p ...".
+  uint64_t low = 0;
+  uint64_t high = 0;
+  char dash = 0;
+  std::string rights;
+  while (begin < end && maps >> std::hex >> low >> dash >> high >> rights) {
+    maps.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+    if (high <= begin) continue;
+    if (low > begin || !rights.starts_with("rw") || !rights.ends_with('p')) return false;
+    begin = high;
+  }
+  return begin >= end;
+}
 
 }  // namespace
 
@@ -66,7 +86,8 @@ std::shared_ptr<void> Gpu::import_host(void* host, size_t bytes) {
   if (card.import_alignment == 0 || bytes < kSmallestImport) return nullptr;
   const uint64_t skipped = std::bit_cast<uint64_t>(host) % card.import_alignment;
   const auto covered = round_up<uint64_t>(skipped + bytes, card.import_alignment);
-  if (covered > card.largest_allocation) return nullptr;
+  const uint64_t begin = std::bit_cast<uint64_t>(host) - skipped;
+  if (covered > card.largest_allocation || !is_private_and_writable(begin, begin + covered)) return nullptr;
   const std::shared_ptr<Block> block =
       Block::import_host(card, driver, static_cast<std::byte*>(host) - skipped, covered);
   if (!block) return nullptr;
