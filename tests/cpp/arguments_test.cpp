@@ -22,7 +22,7 @@ class Arguments : public DeviceTest {
 
   /// A copy on the device, `shift` elements into a NaN buffer whose `axis` is `extra` longer.
   Tensor embedded(const Tensor& source, int axis, int64_t shift, int64_t extra) {
-    Shape shape(source.shape.begin(), source.shape.begin() + source.rank);
+    Shape shape = shape_of(source);
     shape[axis] += extra;
     const Buffer wider = filled(kNan, shape, source.dtype);
     assign(wider.slice(axis, shift, shift + source.shape[axis]), source);
@@ -31,8 +31,7 @@ class Arguments : public DeviceTest {
 
   /// A contiguous copy on the device, one element past an aligned address.
   Tensor misaligned(const Tensor& source) {
-    return reshaped(embedded(reshaped(source, {source.elements()}), 0, 1, 1),
-                    Shape(source.shape.begin(), source.shape.begin() + source.rank));
+    return reshaped(embedded(reshaped(source, {source.elements()}), 0, 1, 1), shape_of(source));
   }
 
   /// Runs a decode and an append, with their tensors placed by `place(tensor, is_pages)`.

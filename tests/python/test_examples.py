@@ -1,6 +1,5 @@
 """The serving loop, and the SmolLM2 example on arrays of the form that it saves."""
 
-import os
 import re
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 import cascadekv
 import numpy as np
 import pytest
+from support.machine import needs_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm.py"
 
@@ -72,9 +72,7 @@ def test_one_wrong_row_is_a_mismatch(tmp_path):
     assert result.stdout.count("decode of their last tokens: ok") == 2
 
 
-@pytest.mark.skipif(
-    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
-)
+@needs_model
 def test_the_model_is_reproduced(tmp_path):
     recorded = run_example("--save", tmp_path / "layer.npz")
     assert recorded.returncode == 0, recorded.stdout + recorded.stderr

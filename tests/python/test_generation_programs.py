@@ -1,17 +1,13 @@
 """The generation benchmark and examples, run as a user runs them."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.machine import needs_model
 
 ROOT = Path(__file__).parents[2]
-
-needs_model = pytest.mark.skipif(
-    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
-)
 
 
 def output_of(*arguments):

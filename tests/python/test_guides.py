@@ -1,6 +1,5 @@
 """The Python snippets of the README and the docs, each page run as one program."""
 
-import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.accuracy import expect_attention
+from support.machine import needs_model
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -37,9 +37,7 @@ def test_every_page_with_snippets_is_run():
     assert all(f'run_page("{page}"' in Path(__file__).read_text() for page in pages)
 
 
-@pytest.mark.skipif(
-    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
-)
+@needs_model
 def test_the_readmes_model(tmp_path):
     page = run_page("../README.md", tmp_path, slice(1))
     assert (page.samples[:, : page.input_ids.shape[1]] == page.input_ids).all()

@@ -1,7 +1,6 @@
 """cascadekv.hf against each model's own eager attention."""
 
 import copy
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import transformers
 from cascadekv import hf
 from support import models
+from support.machine import needs_model
 from support.models import forest, left_padded, tokens
 
 pytestmark = pytest.mark.default_kernels
@@ -243,9 +243,7 @@ def test_threads_may_share_a_model_and_a_document(device):
     assert model.config._attn_implementation == "eager"
 
 
-@pytest.mark.skipif(
-    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
-)
+@needs_model
 def test_smollm2(device):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -4,10 +4,15 @@ import functools
 import os
 
 import cascadekv as ck
+import pytest
 import torch
 
 DEVICES = ("cpu", "cuda", "vulkan")
 REQUIRED = {name.strip() for name in os.environ.get("CASCADEKV_TEST_REQUIRE", "").split(",")} - {""}
+
+needs_model = pytest.mark.skipif(
+    os.environ.get("CASCADEKV_TEST_MODEL") != "1", reason="CASCADEKV_TEST_MODEL=1 downloads and runs SmolLM2"
+)
 
 
 def takes_subset(device):
