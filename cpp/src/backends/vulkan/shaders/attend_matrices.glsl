@@ -278,77 +278,35 @@ void settle_rows(Row row, int first_key, Units units) {
   }
 }
 
-Floats weights_of(int tile, Units units) {
+// No device has a bfloat16 accumulator to round weights in, so for that type each becomes the float whose
+// float16 rounding has the same bits.
+Halves weights_of(int tile, Units units) {
   Floats weights = Floats(0.0);
   FOR_EACH(element) {
     precise const float drop = scores[tile][element] - kept[kPeaks][element];
     const float weight = exp2(fma(drop, units.to_log2, kWeightBits));
     kept[kTotals][element] += weight;
-    weights[element] = weight;
+    weights[element] =
+        kOperandType == kFloat16 ? weight : uintBitsToFloat(floatBitsToUint(weight) >> 3) * ldexp(1.0, 112);
   }
-  return weights;
+  return Halves(weights);
 }
 
-// Weights go into the scratch from `key` on, and come out as a left operand. No device has a bfloat16
-// accumulator to round them in, so for that type each becomes the float whose float16 rounding has its bits.
-void store_weights(Floats weights, int key) {
-  if (kOperandType == kBfloat16) {
-    FOR_EACH(element) {
-      weights[element] = uintBitsToFloat(floatBitsToUint(weights[element]) >> 3) * ldexp(1.0, 112);
-    }
-  }
-  coopMatStore(Halves(weights), scratch, first_row() * kScratchPitch + key / 8, kScratchPitch, kByRows);
-}
-
-Left load_weights(int key) {
-  Left weights;
-  coopMatLoad(weights, scratch, first_row() * kScratchPitch + key / 8, kScratchPitch, kByRows);
-  return weights;
-}
-
-Left converted_in_place(Floats weights) {
-  Left converted = Left(Operand(0.0));
-  FOR_EACH(element) converted[element] = Operand(weights[element]);
-  return converted;
-}
-
-// Whether that gives what the scratch does: each lane has the same elements of both matrices, and rounds them
-// to nearest. The probe's elements lie just under distinct integers.
-bool can_convert_in_place() {
-  if (kN != kK || queries[0].length() != scores[0].length()) return false;
-  Floats probe = Floats(0.0);
-  FOR_EACH(element) probe[element] = float(1 + element * kLanes + gl_SubgroupInvocationID) * 0.9999;
-  store_weights(probe, 0);
-  meet_lanes();
-  const Left loaded = load_weights(0);
-  meet_lanes();
-  const Left converted = converted_in_place(probe);
-  bool agrees = true;
-  FOR_EACH(element) agrees = agrees && float(loaded[element]) == float(converted[element]);
-  return subgroupAll(agrees);
-}
-
-void multiply_values(Left weights, int key) {
-  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
-    Right values;
-    coopMatLoad(values, tiles, kValueTile + key * kPitch + tile * kN / 8, kPitch, kByRows);
-    keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
-  }
-}
-
-// For two matrices of scores.
-void add_values(int first_tile, Units units, bool converts_in_place) {
-  if (converts_in_place) {
-    [[unroll]] for (int turn = 0; turn < 2; ++turn) {
-      multiply_values(converted_in_place(weights_of(first_tile + turn, units)), (first_tile + turn) * kN);
-    }
-    return;
-  }
-  store_weights(weights_of(first_tile, units), 0);
-  store_weights(weights_of(first_tile + 1, units), kN);
+// The scratch turns two accumulators at a time into operands.
+void add_values(int first_tile, Units units) {
+  const int own_scratch = first_row() * kScratchPitch;
+  coopMatStore(weights_of(first_tile, units), scratch, own_scratch, kScratchPitch, kByRows);
+  coopMatStore(weights_of(first_tile + 1, units), scratch, own_scratch + kN / 8, kScratchPitch, kByRows);
   meet_lanes();
   [[unroll]] for (int key = 0; key < 2 * kN; key += kK) {
-    multiply_values(load_weights(key), first_tile * kN + key);
+    Left weights;
+    coopMatLoad(weights, scratch, own_scratch + key / 8, kScratchPitch, kByRows);
+    const int first_value = kValueTile + (first_tile * kN + key) * kPitch;
+    [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
+      Right values;
+      coopMatLoad(values, tiles, first_value + tile * kN / 8, kPitch, kByRows);
+      keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
+    }
   }
   meet_lanes();
 }
@@ -430,7 +388,6 @@ void main() {
   fetch(0);
   Place place = place_of(task, key_begin + kThreads + thread_index());
   if (has_rows) load_queries(row);
-  const bool converts_in_place = can_convert_in_place();
   barrier();
 
   // A positive scale keeps the order of the products, so it can wait for the exponent.
@@ -460,8 +417,8 @@ void main() {
           subgroupAll(row.query.visible_begin <= first_key && row.query.visible_end >= next_key);
       const bool passes = subgroupAny(passes_peaks(units));
       if (any(bvec3(units.is_scaled, !is_all_seen, passes))) settle_rows(row, first_key, units);
-      add_values(0, units, converts_in_place);
-      if (kKeyTiles == 4) add_values(2, units, converts_in_place);
+      add_values(0, units);
+      if (kKeyTiles == 4) add_values(2, units);
     }
     barrier();
   }
