@@ -1,5 +1,6 @@
 // Attention against float64, over random batches, dtypes, options and strides.
 #include <cmath>
+#include <set>
 
 #include "contract/text.h"
 #include "support/accuracy.h"
@@ -33,13 +34,25 @@ Tensor unflattened(Tensor tensor, int axis, int64_t inner) {
   return tensor;
 }
 
+constexpr auto kDims = {1, 20, 64, 64, 80, 128, 128, 128, 256, 260};
+constexpr auto kDTypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32};
+
+/// Numbers the pairs of a dim and a dtype from 0. Two pairs share no Vulkan pipeline for attention.
+int pair_number(const HeadShape& heads) {
+  const std::set<int64_t> dims(kDims.begin(), kDims.end());
+  const std::set<DType> dtypes(kDTypes);
+  return static_cast<int>(std::distance(dims.begin(), dims.find(heads.head_dim)) * std::ssize(dtypes) +
+                          std::distance(dtypes.begin(), dtypes.find(heads.dtype)));
+}
+
 class RandomAttention : public DeviceTest {
  protected:
-  Problem draw_problem(Scenario scenario) {
+  HeadShape draw_heads() {
     const int64_t kv_heads = random.pick({1, 2, 3});
-    const HeadShape heads{kv_heads * random.pick({1, 1, 2, 3, 4, 7}), kv_heads,
-                          random.pick({1, 20, 64, 64, 80, 128, 128, 128, 256, 260}),
-                          random.pick({DType::float16, DType::float16, DType::bfloat16, DType::float32})};
+    return {kv_heads * random.pick({1, 1, 2, 3, 4, 7}), kv_heads, random.pick(kDims), random.pick(kDTypes)};
+  }
+
+  Problem draw_problem(Scenario scenario, const HeadShape& heads) {
     if (random.chance(0.25)) {
       scenario.options.kv_dtype = random.pick({DType::float8_e4m3fn, DType::float8_e4m3fn, DType::float16});
     }
@@ -47,7 +60,7 @@ class RandomAttention : public DeviceTest {
     const Layout layout = random.pick({Layout::nhd, Layout::hnd});
     Problem problem = Problem::normal(std::move(scenario), heads, random, layout);
     if (problem.k.dtype == DType::float8_e4m3fn)
-      problem.options.scales = {draw_scale(kv_heads), draw_scale(kv_heads)};
+      problem.options.scales = {draw_scale(heads.kv_heads), draw_scale(heads.kv_heads)};
     if (random.chance(0.5)) draw_run_options(problem);
     return problem;
   }
@@ -77,7 +90,9 @@ class RandomAttention : public DeviceTest {
   }
 
   void check_paged(Scenario scenario) {
-    const Problem problem = draw_problem(std::move(scenario));
+    const HeadShape heads = draw_heads();
+    if (!is_in_shard(pair_number(heads))) return;
+    const Problem problem = draw_problem(std::move(scenario), heads);
     Stage stage(device, random);
     const Placed placed = place(problem, stage);
     const Batch batch = problem.scenario.batch();
@@ -163,7 +178,10 @@ TEST_P(RandomAttention, Levels) {
 
 TEST_P(RandomAttention, DenseBatches) {
   in_random_rounds([&] {
-    const Problem problem = draw_problem(draw_dense_batch());
+    Scenario scenario = draw_dense_batch();
+    const HeadShape heads = draw_heads();
+    if (!is_in_shard(pair_number(heads))) return;
+    const Problem problem = draw_problem(std::move(scenario), heads);
     Stage stage(device, random);
     Placed placed = place(problem, stage);
     if (problem.heads.head_dim % 4 == 0 && random.chance(0.3)) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <cctype>
 #include <cstdlib>
+#include <sstream>
+#include <stdexcept>
 
 #include "contract/text.h"
 
@@ -109,6 +111,17 @@ std::vector<Case> sections_on_each_family(std::string_view name_prefix) {
 }
 
 std::vector<Case> on_each_family() { return for_each_family({Case{}}); }
+
+bool is_in_shard(int number) {
+  std::istringstream shard(variable("CASCADEKV_TEST_SHARD").value_or("0/1"));
+  int index = 0;
+  char slash = 0;
+  int count = 0;
+  if (!(shard >> index >> slash >> count) || !shard.eof() || slash != '/' || index < 0 || index >= count) {
+    throw std::invalid_argument("CASCADEKV_TEST_SHARD must be i/n with 0 <= i < n, not " + shard.str());
+  }
+  return number % count == index;
+}
 
 void DeviceTest::SetUp() {
   const Case& test = GetParam();

@@ -35,6 +35,9 @@ std::vector<Case> matrix_on_each_family(std::string_view section_name);
 std::vector<Case> sections_on_each_family(std::string_view name_prefix);
 std::vector<Case> on_each_family();
 
+/// Under CASCADEKV_TEST_SHARD=i/n, whether `number` is i modulo n. Without it, true.
+bool is_in_shard(int number);
+
 class DeviceTest : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override;
