@@ -26,21 +26,24 @@ extern "C" __global__ void read_all(const uint4* words, long long count, unsigne
 _BLOCKS_PER_SM, _BLOCK_THREADS = 4, 512
 _CHUNKS_PER_THREAD = 8
 _ROUNDS = 5
-#: The least kernel family that multiplies each dtype in pairs of bfloat16.
-_PAIRED_BY = {"bfloat16": "avx512bf16", "float16": "amx"}
+#: The dtypes that a kernel family multiplies in pairs of bfloat16.
+_PAIRED_DTYPES = {"avx512bf16": ("bfloat16",), "amx": ("bfloat16", "float16")}
 
 
 def measure_ceilings(device: str, dtype: str) -> Ceilings:
     """The matrix rate is for `dtype` on a GPU. A CPU computes in float32, or in pairs of bfloat16."""
     if device != "cpu":
         return Ceilings(_read_rate(device, 2 << 30), _matrix_rate(device, getattr(torch, dtype), 8192))
-    families = {family for found in cascadekv.devices() for family in found.capabilities}
-    narrow = [name for name, family in _PAIRED_BY.items() if family in families]
+    narrow = _PAIRED_DTYPES.get(_cpu_family_in_use(), ())
     return Ceilings(
         _read_rate(device, 512 << 20),
         _matrix_rate(device, torch.float32, 2048),
         dict.fromkeys(narrow, _matrix_rate(device, torch.bfloat16, 4096)) if narrow else {},
     )
+
+
+def _cpu_family_in_use() -> str:
+    return next(found.description.split()[0] for found in cascadekv.devices() if found.name == "cpu")
 
 
 def _read_rate(device: str, size: int) -> float:
@@ -89,8 +92,18 @@ def _bare_reader(data: torch.Tensor) -> Step:
 def _matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
     left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
     products: dict[str, Step] = {"torch": lambda _: torch.mm(left, right, out=out)}
-    if (
-        device == "cpu" and dtype == torch.float32
-    ):  # The two bring different BLAS libraries, and either may suit the processor.
-        products["NumPy"] = lambda _: np.matmul(left.numpy(), right.numpy(), out=out.numpy())
+    if device == "cpu":
+        products |= _other_cpu_products(left, right, out)
     return 2 * size**3 / min(medians(products, 2, device, _ROUNDS).values()) * 1e6
+
+
+def _other_cpu_products(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> dict[str, Step]:
+    """Other libraries and layouts, since a BLAS may run at half rate on a processor it does not know."""
+    linear = torch.nn.functional.linear
+    if left.dtype != torch.float32:
+        return {"transposed": lambda _: linear(left, right)}
+    products: dict[str, Step] = {"NumPy": lambda _: np.matmul(left.numpy(), right.numpy(), out=out.numpy())}
+    if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        operands = left.to_mkldnn(), right.to_mkldnn()
+        products["oneDNN"] = lambda _: linear(*operands)
+    return products

@@ -1,5 +1,6 @@
 """The benchmark's workloads, checks and reports, on the CPU."""
 
+import itertools
 import json
 import sys
 import types
@@ -12,6 +13,7 @@ import torch
 
 from benchmarks import modes
 from benchmarks.__main__ import main
+from benchmarks.ceilings import _matrix_rate, measure_ceilings
 from benchmarks.cell import Cell
 from benchmarks.contest import Contest, Entry, fastest
 from benchmarks.forests import random_forests
@@ -67,6 +69,26 @@ def test_a_dtype_with_a_faster_matrix_rate_is_held_to_it(small_run, monkeypatch)
     wide, narrow = results.parts["cells"][:2]
     assert wide.floor_us == pytest.approx(4 * narrow.floor_us)
     assert "1 GFLOP/s, 4 in float16" in markdown(results)
+
+
+@pytest.mark.parametrize("family", cascadekv.devices()[0].capabilities)
+def test_the_matrix_rates_are_those_of_the_kernels_in_use(family, monkeypatch):
+    monkeypatch.setenv("CASCADEKV_CPU_KERNELS", family)
+    monkeypatch.setattr("benchmarks.ceilings._read_rate", lambda *_: 1.0)
+    monkeypatch.setattr("benchmarks.ceilings._matrix_rate", lambda _device, dtype, _size: 4 / dtype.itemsize)
+    paired = {"avx512bf16": {"bfloat16": 2.0}, "amx": {"bfloat16": 2.0, "float16": 2.0}}.get(family, {})
+    assert measure_ceilings("cpu", "float32") == Ceilings(1.0, 1.0, paired)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fastest_library_sets_the_matrix_rate(dtype, monkeypatch):
+    def last_is_fastest(products, *_):
+        assert len(products) > 1
+        assert all(product(0).shape == (8, 8) for product in products.values())
+        return dict(zip(reversed(products), itertools.count(1)))
+
+    monkeypatch.setattr("benchmarks.ceilings.medians", last_is_fastest)
+    assert _matrix_rate("cpu", dtype, 8) == 2 * 8**3 * 1e6
 
 
 def test_modes_are_checked_and_timed(tmp_path, capsys):
