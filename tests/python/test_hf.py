@@ -16,11 +16,14 @@ pytestmark = pytest.mark.default_kernels
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
-def check_against_eager(model, inputs, **options):
+def check_against_eager(model, inputs, float64_model=None, **options):
+    """The tokens are the model's own. So are the logits, unless a float64 copy is there to give them."""
     expected = model.generate(**inputs, **LOGITS, **options)
     actual = hf.generate(model, **inputs, **LOGITS, **options)
     assert type(actual) is type(expected)
     assert torch.equal(actual.sequences, expected.sequences)
+    if float64_model is not None:
+        expected = float64_model.generate(**inputs, **LOGITS, **options)
     torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), rtol=0, atol=1e-4)
 
 
@@ -253,8 +256,11 @@ def test_smollm2(device):
     text = "The lighthouse keeper, Ada, rowed to the village every Friday for oil, bread and letters.\n"
     questions = ["Question: Who is the keeper?\nAnswer:", "Question: On which day did she row out?\nAnswer:"]
     inputs = tokenizer([text + question for question in questions], padding=True, return_tensors="pt")
+    # Over 30 layers, the rounding of a float32 reference alone would take up most of the bound.
+    float64_model = copy.deepcopy(model).double()
+    float64_model.set_attn_implementation("sdpa")  # Eager attention takes its softmax in float32.
     for num_beams in (1, 3):
-        check_against_eager(model, inputs.to(device), max_new_tokens=8, num_beams=num_beams)
+        check_against_eager(model, inputs.to(device), float64_model, max_new_tokens=8, num_beams=num_beams)
 
     options = {"max_new_tokens": 16, "stop_strings": ["."], "tokenizer": tokenizer}
     text_ids, *question_ids = (torch.tensor(ids) for ids in tokenizer([text, *questions]).input_ids)
