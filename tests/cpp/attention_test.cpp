@@ -1,6 +1,7 @@
 // Attention on irregular batches: empty rows, stray NaN, windows, masks and the other options.
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <tuple>
 
 #include "support/accuracy.h"
@@ -124,6 +125,20 @@ TEST_P(Attention, Float32OutputFromHalfInputs) {
   const Problem problem = Problem::normal(shared_prefix(64, {3, 40}, 2, 16, random), kHeads, random);
   EXPECT_TRUE(matches(problem.on(device).run_paged(DType::float32), problem.oracle(),
                       Bound::per_vector(kHeads.dtype, kHeads.head_dim)));
+}
+
+/// Truncated weights would take a third of the tolerance from every result, and rarely pass it.
+TEST_P(Attention, WeightsAreRoundedWithoutBias) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    for (const int64_t dim : {64, 256}) {
+      if (dim > 64 && is_software()) continue;
+      const Problem problem = Problem::normal(dense_scenario(512, 16), {4, 1, dim, dtype}, random);
+      fill(problem.v, 1);
+      const Values out = values_of(problem.on(device).run_paged(DType::float32).out);
+      const double mean = std::reduce(out.begin(), out.end()) / static_cast<double>(out.size());
+      EXPECT_NEAR(mean, 1, tolerance_of(dtype) / 20) << name_of(dtype) << ", dim " << dim;
+    }
+  }
 }
 
 TEST_P(Attention, DenseCallsTakeABatchAxis) {

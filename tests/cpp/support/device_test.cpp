@@ -147,11 +147,12 @@ void DeviceTest::TearDown() {
   }
 }
 
+bool DeviceTest::is_software() { return is_emulated(GetParam().device); }
+
 bool DeviceTest::can_check_all(double flops) const { return flops <= (device == kHost ? 5e9 : 4e7); }
 
 void DeviceTest::in_random_rounds(const std::function<void()>& check) {
-  // A software driver takes seconds for each new pipeline.
-  const char* usual = is_emulated(GetParam().device) ? "40" : "100";
+  const char* usual = is_software() ? "40" : "100";
   const int first = std::stoi(variable("CASCADEKV_TEST_FIRST_ROUND").value_or("0"));
   const int rounds = std::stoi(variable("CASCADEKV_TEST_ROUNDS").value_or(usual));
   const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();

@@ -44,6 +44,8 @@ class DeviceTest : public testing::TestWithParam<Case> {
   void TearDown() override;
 
   [[nodiscard]] static const Section& cell() { return GetParam().cell; }
+  /// Whether the device is a software driver, which takes seconds or minutes for each new pipeline.
+  [[nodiscard]] static bool is_software();
   /// Whether the oracle can afford every element of a result that takes `flops` to compute.
   [[nodiscard]] bool can_check_all(double flops) const;
   /// Calls `check` with `random` seeded anew each time, until it fails. A failure names the round.

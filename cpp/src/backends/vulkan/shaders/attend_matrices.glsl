@@ -60,9 +60,8 @@ const int kValueTile = kStepKeys * kPitch;
 shared uvec4 tiles[(kRows > 2 * kStepKeys ? kRows : 2 * kStepKeys) * kPitch];
 // For each row, one matrix of floats or of weights.
 shared uvec4 scratch[kRows * kScratchPitch];
-// Where the next kThreads keys are.
-shared uint64_t key_addresses[kThreads];
-shared uint64_t value_addresses[kThreads];
+// Where the next kThreads keys are, in K and in V.
+shared u64vec2 addresses[kThreads];
 
 Left queries[kPaddedDim / kK];
 Floats scores[kKeyTiles];
@@ -149,9 +148,9 @@ void fetch(int listed) {
   [[unroll]] for (int index = 0; index < kOwnOctets; ++index) {
     const ivec2 share = share_of(index);
     if (!is_in_step(share)) continue;
-    const int key = listed + share.x;
-    fetched_keys[index] = load_octet(key_addresses[key], arguments.k.quad_stride, kInputType, share.y);
-    fetched_values[index] = load_octet(value_addresses[key], arguments.v.quad_stride, kInputType, share.y);
+    const u64vec2 both = addresses[listed + share.x];
+    fetched_keys[index] = load_octet(both.x, arguments.k.quad_stride, kInputType, share.y);
+    fetched_values[index] = load_octet(both.y, arguments.v.quad_stride, kInputType, share.y);
   }
 }
 
@@ -171,8 +170,8 @@ void stage(int keys) {
 }
 
 void list_addresses(Task task, Place place) {
-  key_addresses[thread_index()] = address_in(arguments.k, task, place);
-  value_addresses[thread_index()] = address_in(arguments.v, task, place);
+  addresses[thread_index()] =
+      u64vec2(address_in(arguments.k, task, place), address_in(arguments.v, task, place));
 }
 
 void load_queries(Row row) {
@@ -278,35 +277,81 @@ void settle_rows(Row row, int first_key, Units units) {
   }
 }
 
-// No device has a bfloat16 accumulator to round weights in, so for that type each becomes the float whose
-// float16 rounding has the same bits.
-Halves weights_of(int tile, Units units) {
+// NVIDIA's compiler may truncate in a conversion to bfloat16. A NaN that this loses is still in the total.
+float rounded_to_bfloat16(float weight) {
+  return uintBitsToFloat((floatBitsToUint(weight) + 0x8000u) & 0xFFFF0000u);
+}
+
+Floats weights_of(int tile, Units units) {
   Floats weights = Floats(0.0);
   FOR_EACH(element) {
     precise const float drop = scores[tile][element] - kept[kPeaks][element];
     const float weight = exp2(fma(drop, units.to_log2, kWeightBits));
     kept[kTotals][element] += weight;
-    weights[element] =
-        kOperandType == kFloat16 ? weight : uintBitsToFloat(floatBitsToUint(weight) >> 3) * ldexp(1.0, 112);
+    weights[element] = kOperandType == kFloat16 ? weight : rounded_to_bfloat16(weight);
   }
-  return Halves(weights);
+  return weights;
 }
 
-// The scratch turns two accumulators at a time into operands.
-void add_values(int first_tile, Units units) {
-  const int own_scratch = first_row() * kScratchPitch;
-  coopMatStore(weights_of(first_tile, units), scratch, own_scratch, kScratchPitch, kByRows);
-  coopMatStore(weights_of(first_tile + 1, units), scratch, own_scratch + kN / 8, kScratchPitch, kByRows);
+// Weights go into the scratch from `key` on, and come out as a left operand. No device has a bfloat16
+// accumulator to store them from, so for that type each becomes the float16 that has its bits.
+void store_weights(Floats weights, int key) {
+  Halves halves = Halves(0.0);
+  FOR_EACH(element) {
+    float weight = weights[element];
+    if (kOperandType == kBfloat16) weight = uintBitsToFloat(floatBitsToUint(weight) >> 3) * ldexp(1.0, 112);
+    halves[element] = float16_t(weight);
+  }
+  coopMatStore(halves, scratch, first_row() * kScratchPitch + key / 8, kScratchPitch, kByRows);
+}
+
+Left load_weights(int key) {
+  Left weights;
+  coopMatLoad(weights, scratch, first_row() * kScratchPitch + key / 8, kScratchPitch, kByRows);
+  return weights;
+}
+
+Left converted_in_place(Floats weights) {
+  Left converted = Left(Operand(0.0));
+  FOR_EACH(element) converted[element] = Operand(weights[element]);
+  return converted;
+}
+
+// Whether each lane has the same elements of both matrices. The probe's are distinct, and exact in 16 bits.
+bool can_convert_in_place() {
+  if (kN != kK || queries[0].length() != scores[0].length()) return false;
+  Floats probe = Floats(0.0);
+  FOR_EACH(element) probe[element] = float(1 + element * kLanes + gl_SubgroupInvocationID);
+  store_weights(probe, 0);
+  meet_lanes();
+  const Left loaded = load_weights(0);
+  meet_lanes();
+  bool agrees = true;
+  FOR_EACH(element) agrees = agrees && float(loaded[element]) == probe[element];
+  return subgroupAll(agrees);
+}
+
+void multiply_values(Left weights, int key) {
+  [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
+    Right values;
+    coopMatLoad(values, tiles, kValueTile + key * kPitch + tile * kN / 8, kPitch, kByRows);
+    keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
+  }
+}
+
+// For two matrices of scores.
+void add_values(int first_tile, Units units, bool converts_in_place) {
+  if (converts_in_place) {
+    [[unroll]] for (int turn = 0; turn < 2; ++turn) {
+      multiply_values(converted_in_place(weights_of(first_tile + turn, units)), (first_tile + turn) * kN);
+    }
+    return;
+  }
+  store_weights(weights_of(first_tile, units), 0);
+  store_weights(weights_of(first_tile + 1, units), kN);
   meet_lanes();
   [[unroll]] for (int key = 0; key < 2 * kN; key += kK) {
-    Left weights;
-    coopMatLoad(weights, scratch, own_scratch + key / 8, kScratchPitch, kByRows);
-    const int first_value = kValueTile + (first_tile * kN + key) * kPitch;
-    [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
-      Right values;
-      coopMatLoad(values, tiles, first_value + tile * kN / 8, kPitch, kByRows);
-      keep(kSums + tile, coopMatMulAdd(weights, values, kept_matrix(kSums + tile)));
-    }
+    multiply_values(load_weights(key), first_tile * kN + key);
   }
   meet_lanes();
 }
@@ -388,6 +433,7 @@ void main() {
   fetch(0);
   Place place = place_of(task, key_begin + kThreads + thread_index());
   if (has_rows) load_queries(row);
+  const bool converts_in_place = can_convert_in_place();
   barrier();
 
   // A positive scale keeps the order of the products, so it can wait for the exponent.
@@ -417,8 +463,8 @@ void main() {
           subgroupAll(row.query.visible_begin <= first_key && row.query.visible_end >= next_key);
       const bool passes = subgroupAny(passes_peaks(units));
       if (any(bvec3(units.is_scaled, !is_all_seen, passes))) settle_rows(row, first_key, units);
-      add_values(0, units);
-      if (kKeyTiles == 4) add_values(2, units);
+      add_values(0, units, converts_in_place);
+      if (kKeyTiles == 4) add_values(2, units, converts_in_place);
     }
     barrier();
   }
