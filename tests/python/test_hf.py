@@ -16,15 +16,20 @@ pytestmark = pytest.mark.default_kernels
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
-def check_against_eager(model, inputs, float64_model=None, **options):
-    """The tokens are the model's own. So are the logits, unless a float64 copy is there to give them."""
-    expected = model.generate(**inputs, **LOGITS, **options)
-    actual = hf.generate(model, **inputs, **LOGITS, **options)
+def check_tokens(actual, expected):
     assert type(actual) is type(expected)
     assert torch.equal(actual.sequences, expected.sequences)
-    if float64_model is not None:
-        expected = float64_model.generate(**inputs, **LOGITS, **options)
+
+
+def check_logits(actual, expected):
     torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), rtol=0, atol=1e-4)
+
+
+def check_against_eager(model, inputs, **options):
+    expected = model.generate(**inputs, **LOGITS, **options)
+    actual = hf.generate(model, **inputs, **LOGITS, **options)
+    check_tokens(actual, expected)
+    check_logits(actual, expected)
 
 
 def alone(model, prompt, **options):
@@ -246,25 +251,41 @@ def test_threads_may_share_a_model_and_a_document(device):
     assert model.config._attn_implementation == "eager"
 
 
-@needs_model
-def test_smollm2(device):
+STORY = "The lighthouse keeper, Ada, rowed to the village every Friday for oil, bread and letters.\n"
+QUESTIONS = ["Question: Who is the keeper?\nAnswer:", "Question: On which day did she row out?\nAnswer:"]
+
+
+def load_smollm2(device):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
-    ).to(device)
-    text = "The lighthouse keeper, Ada, rowed to the village every Friday for oil, bread and letters.\n"
-    questions = ["Question: Who is the keeper?\nAnswer:", "Question: On which day did she row out?\nAnswer:"]
-    inputs = tokenizer([text + question for question in questions], padding=True, return_tensors="pt")
-    # Over 30 layers, the rounding of a float32 reference alone would take up most of the bound.
-    float64_model = copy.deepcopy(model).double()
-    float64_model.set_attn_implementation("sdpa")  # Eager attention takes its softmax in float32.
-    for num_beams in (1, 3):
-        check_against_eager(model, inputs.to(device), float64_model, max_new_tokens=8, num_beams=num_beams)
+    )
+    return model.to(device), transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
 
+
+@needs_model
+@pytest.mark.parametrize("num_beams", [1, 3])
+def test_smollm2_matches_eager_attention(device, num_beams, request):
+    model, tokenizer = load_smollm2(device)
+    inputs = tokenizer([STORY + question for question in QUESTIONS], padding=True, return_tensors="pt")
+    options = {**inputs.to(device), **LOGITS, "max_new_tokens": 8, "num_beams": num_beams}
+    actual, eager = hf.generate(model, **options), model.generate(**options)
+    check_tokens(actual, eager)
+    model.double().set_attn_implementation("sdpa")  # Eager attention takes its softmax in float32.
+    check_logits(actual, model.generate(**options))
+
+    if device == "cpu" and num_beams == 3 and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        reason = "with AVX2, one logit can be 1.006e-4 from eager attention's: see docs/generation.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    check_logits(actual, eager)
+
+
+@needs_model
+def test_smollm2_answers_questions_and_is_verified(device):
+    model, tokenizer = load_smollm2(device)
     options = {"max_new_tokens": 16, "stop_strings": ["."], "tokenizer": tokenizer}
-    text_ids, *question_ids = (torch.tensor(ids) for ids in tokenizer([text, *questions]).input_ids)
-    expected = [alone(model, torch.cat([text_ids, ids]), **options)[0] for ids in question_ids]
-    assert as_lists(hf.prefill(model, text_ids).generate(question_ids, **options)) == as_lists(expected)
+    story, *questions = (torch.tensor(ids) for ids in tokenizer([STORY, *QUESTIONS]).input_ids)
+    expected = [alone(model, torch.cat([story, question]), **options)[0] for question in questions]
+    assert as_lists(hf.prefill(model, story).generate(questions, **options)) == as_lists(expected)
     hf.verify(model)
     hf.verify(model.bfloat16())
