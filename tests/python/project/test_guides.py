@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support.accuracy import expect_attention
 from support.machine import needs_model
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def snippets_of(page):

@@ -15,7 +15,7 @@ from support.accuracy import expect_attention, same_bits
 from support.data import Data
 from support.streams import returns_before_the_gpu
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 #: Where the shards of 200 keys meet. Some shards are empty.
 CUTS = {2: [[0, 120, 200], [0, 0, 200]], 4: [[0, 70, 70, 171, 200], [0, 0, 0, 0, 200]]}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.machine import needs_model
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 
 
 def output_of(*arguments):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.machine import needs_model
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "smollm.py"
 
 
 def run_example(*arguments, program=EXAMPLE):
