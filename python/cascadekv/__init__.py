@@ -4,13 +4,13 @@ from . import _core, reference
 from ._append import append_kv
 from ._array import Array, empty, to_device
 from ._attention import Plan, attention, paged_attention, plan
-from ._cache import KVCache
+from ._cache import KVCache, Sequence, Step
 from ._core import DeviceError
 from ._description import Description, Node
 from ._devices import Device, devices, get_num_threads, set_num_threads, synchronize
 from ._merge import merge_state, merge_state_in_place, merge_states
 from ._tables import Level, PageTable
-from ._types import Capacity, State
+from .typing import Capacity, State
 
 __version__ = _core.version
 
@@ -25,7 +25,9 @@ __all__ = [
     "Node",
     "PageTable",
     "Plan",
+    "Sequence",
     "State",
+    "Step",
     "append_kv",
     "attention",
     "devices",

@@ -1,7 +1,7 @@
 """Writing new tokens into a cache."""
 
 from ._call import Call
-from ._types import DeviceLike, Layout, Scale, StreamLike, Tensor
+from .typing import DeviceLike, Layout, Scale, StreamLike, Tensor
 
 
 def append_kv(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from . import _core
 from ._devices import synchronize
-from ._types import DeviceLike, DTypeLike, Tensor, dtype_name, numpy_dtype
+from .typing import DeviceLike, DTypeLike, Tensor, dtype_name, numpy_dtype
 
 _DLPACK_VULKAN = 7
 _MAX_RANK = 5

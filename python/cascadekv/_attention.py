@@ -12,7 +12,7 @@ from ._compiler import is_traced, never_traced
 from ._description import Description, Node
 from ._frameworks import Framework
 from ._tables import Tables, host_batch
-from ._types import (
+from .typing import (
     Capacity,
     DeviceLike,
     DTypeLike,

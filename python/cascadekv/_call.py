@@ -6,7 +6,7 @@ from typing import Any
 from . import _core
 from ._compiler import is_traced
 from ._frameworks import Framework, framework_for, not_an_array
-from ._types import DeviceLike, DTypeLike, State, StreamLike, Tensor, dtype_name
+from .typing import DeviceLike, DTypeLike, State, StreamLike, Tensor, dtype_name
 
 _Shape = tuple[int, ...]
 

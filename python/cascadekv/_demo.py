@@ -14,7 +14,7 @@ from ._array import empty, to_device
 from ._attention import plan
 from ._devices import devices, synchronize
 from ._tables import PageTable
-from ._types import Share
+from .typing import Share
 
 _Q_HEADS, _KV_HEADS, _DIM, _PAGE_SIZE = 32, 8, 128, 16
 _DOCUMENTS = 4

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from . import _core
-from ._types import DeviceLike
+from .typing import DeviceLike
 
 
 class Device(NamedTuple):

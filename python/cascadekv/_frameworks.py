@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _array, _core
-from ._types import ML_DTYPES, Tensor, numpy_dtype
+from .typing import ML_DTYPES, Tensor, numpy_dtype
 
 _LEGACY_STREAM = 1  # DLPack's name for the stream that CUDA calls 0.
 _NO_ORDERING = -1

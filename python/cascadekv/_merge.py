@@ -3,7 +3,7 @@
 from typing import cast
 
 from ._call import Call
-from ._types import DeviceLike, DTypeLike, LseBase, State, StreamLike, Tensor
+from .typing import DeviceLike, DTypeLike, LseBase, State, StreamLike, Tensor
 
 
 def merge_state(

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _core
 from ._attention import PLANS
 from ._call import Call
-from ._types import Layout, LseBase, State
+from .typing import Layout, LseBase, State
 
 # Unlike `torch.library.custom_op`, this puts no Python between the dispatcher and a function.
 _LIBRARY = torch.library.Library("cascadekv", "DEF")  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from . import _core
 from ._frameworks import framework_for
-from ._types import Integers
+from .typing import Integers
 
 _Int32: TypeAlias = NDArray[np.int32]
 _INT32_MAX = 2**31 - 1

@@ -7,7 +7,7 @@ import torch
 
 from . import _operators
 from ._frameworks import Framework, framework_for, not_an_array
-from ._types import DeviceLike, Tensor, dtype_name
+from .typing import DeviceLike, Tensor, dtype_name
 
 _TORCH: Any = framework_for(torch.Tensor)
 

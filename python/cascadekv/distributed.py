@@ -7,7 +7,7 @@ except ImportError as error:
     raise ImportError("cascadekv.distributed needs torch; install it") from error
 
 from ._merge import merge_states
-from ._types import DTypeLike, LseBase, State, dtype_name
+from .typing import DTypeLike, LseBase, State, dtype_name
 
 __all__ = ["merge_across"]
 

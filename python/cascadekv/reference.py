@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._tables import PageTable, Tables
-from ._types import (
+from .typing import (
     Capacity,
     DeviceLike,
     DTypeLike,

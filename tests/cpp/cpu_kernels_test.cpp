@@ -84,7 +84,7 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
   std::vector<cpu::Float8> keys(kCodes);
   std::vector<cpu::Float8> values(kCodes);
   for (int bits = 0; bits < kCodes; ++bits) values[bits].bits = bits;
-  const CacheView cache{{keys.data()}, {values.data()}, 1, 1, 1, kCodes, DType::float8_e4m3fn};
+  const CacheView cache{{keys.data()}, {values.data()}, 1, 1, 1, kCodes, kCodes, DType::float8_e4m3fn};
   for (const int32_t heads : {1, 40}) {  // One for each kernel.
     std::vector<cpu::BFloat16> query(kCodes);
     std::vector<float> out(heads * kCodes);
@@ -92,10 +92,10 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
     arguments.q = {.data = query.data(), .dtype = DType::bfloat16};
     arguments.cache = cache;
     arguments.result.out = {.data = out.data(), .head_stride = kCodes};
-    const Heads shape{heads, 1, kCodes, DType::bfloat16, cache.dtype};
+    const Heads shape{heads, 1, kCodes, kCodes, DType::bfloat16, cache.dtype};
     const auto executor = cpu::make_executor(*GetParam(), shape);
     executor->load({.items = {{0, 1, 0, 0, 1, 0, 0, 1}},
-                    .queries = {{0, 0, 1, 1, TileQuery::kFinal}},
+                    .queries = {{0, 0, 1, 1, TileQuery::kFinal, 0, 0}},
                     .pages = {0},
                     .merges = {},
                     .slicing = {shape, cpu::kMaxTileRows}},

@@ -14,7 +14,7 @@ using planner::make_plan;
 using planner::Planned;
 
 constexpr int kSeeds = 300;
-constexpr Heads kHeads{8, 2, 128, DType::float16, DType::float16};
+constexpr Heads kHeads{8, 2, 128, 128, DType::float16, DType::float16};
 constexpr int64_t kTokenBytes = int64_t{2} * 2 * 128 * 2;  // K and V, in kHeads.
 
 struct Machine {
@@ -77,7 +77,8 @@ class Planner : public testing::TestWithParam<Machine> {
   /// The larger groups are wider than any tile, and not a multiple of one.
   static Heads random_heads(Random& random) {
     const int32_t kv_heads = random.pick({1, 2, 3});
-    return {kv_heads * random.pick({1, 1, 4, 7, 8, 71, 131}), kv_heads, 128, DType::float16, DType::float16};
+    return {
+        kv_heads * random.pick({1, 1, 4, 7, 8, 71, 131}), kv_heads, 128, 128, DType::float16, DType::float16};
   }
 
   /// The least processor time of several tries, which other processes hardly disturb.
@@ -127,7 +128,7 @@ TEST_P(Planner, AlwaysReadsEachDistinctTokenOnce) {
 TEST_P(Planner, AutomaticSharesALongPrefixOfALargeBatch) {
   Random random("long prefix");
   Scenario scenario = shared_prefix(8192, Integers(64, 100), 1, 16, random);
-  const Heads heads{2, 2, 128, DType::float16, DType::float16};
+  const Heads heads{2, 2, 128, 128, DType::float16, DType::float16};
   EXPECT_EQ(plan(scenario, heads).description.bytes_read, (8192 + 64 * 100) * kTokenBytes);
   expect_sound(scenario, heads);
 }

@@ -112,12 +112,12 @@ TEST_P(Vulkan, ATaskOfSeveralLegsKeepsItsState) {
 
 TEST_P(Vulkan, AVeryLongPrefillIsCutIntoShortDispatches) {
   constexpr int32_t kTokens = 1 << 18;
-  const Heads heads{8, 2, 128, DType::float16, DType::float16};
+  const Heads heads{8, 2, 128, 128, DType::float16, DType::float16};
   const vulkan::Kernel kernel = vulkan::choose_kernel(card(), heads);
   const Scenario scenario = dense_scenario(kTokens, kTokens);
   Schedule schedule =
       planner::make_plan(scenario.batch(), {.causal = true}, heads, kernel.model, {}).schedule;
-  const vulkan::Launches launches = vulkan::make_launches(card(), kernel, heads.dim, schedule);
+  const vulkan::Launches launches = vulkan::make_launches(card(), kernel, heads.qk_dim, schedule);
 
   const ScheduleView view = schedule.view();
   std::vector<int32_t> legs_run(view.tasks, 0);

@@ -31,6 +31,11 @@ struct Level {
   std::span<const std::int32_t> requests;
 };
 
+struct PageCopy {
+  std::int32_t source;
+  std::int32_t target;
+};
+
 /// A float8 cache holds x / scale. A scale is absent (1), a number above 0, or float32 [] or [kv_heads].
 using Scale = std::variant<std::monostate, double, Tensor>;
 

@@ -20,9 +20,9 @@ AppendArguments checked(const Call& call, const Tensor& k_pages, const Tensor& v
     call.fail("k is float8_e4m3fn and is stored as it is, expected no k_scale or v_scale");
   }
   call.dtype({"v", v}, {k.dtype});
-  call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
+  call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.qk_dim}});
   const Axis tokens{"tokens", k.shape[0]};
-  call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.dim}});
+  call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.qk_dim}});
   return {.cache = with_scales(call, cache, scales),
           .k = rows_view(call.placed(k)),
           .v = rows_view(call.placed(v)),

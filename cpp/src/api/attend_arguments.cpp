@@ -52,6 +52,7 @@ Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions&
   return {static_cast<int32_t>(shape.q_heads),
           static_cast<int32_t>(shape.kv_heads),
           static_cast<int32_t>(shape.head_dim),
+          static_cast<int32_t>(shape.head_dim),
           shape.dtype,
           kv_dtype,
           options.batch_invariant};
@@ -61,7 +62,7 @@ AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axe
                                  const CacheView& cache, const Output& output, const RunOptions& options) {
   const bool is_batched = rows.rank() == 2;
   const Axes lse_axes = rows.then({{"q_heads", heads.q_heads}});
-  const Axes q_axes = lse_axes.then({{"dim", heads.dim}});
+  const Axes q_axes = lse_axes.then({{"dim", heads.qk_dim}});
   call.dtype({"q", q}, {heads.dtype});
   call.input({"q", q}, q_axes);
   call.dtype({"out", output.out}, {heads.dtype, DType::float32});
@@ -84,7 +85,7 @@ AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axe
         .data = call.placed(*options.sinks).data, .head_stride = 1, .dtype = options.sinks->dtype};
   }
   if (options.mask) add_mask(call, *options.mask, heads, rows, arguments);
-  add_scalars(call, options, heads.dim, arguments);
+  add_scalars(call, options, heads.qk_dim, arguments);
   return arguments;
 }
 

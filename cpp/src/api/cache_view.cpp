@@ -85,10 +85,12 @@ CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape&
                   .pages = shape.outer ? k.tensor.shape[0] : 1,
                   .page_size = call.extent(k, first + k_order.slots),
                   .kv_heads = call.extent(k, first + k_order.heads),
-                  .dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
-                                   : call.extent(k, first + 2, kMaxHeadDim),
+                  .qk_dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
+                                      : call.extent(k, first + 2, kMaxHeadDim),
                   .dtype = k.tensor.dtype};
-  CacheShape exact{shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.dim};
+  cache.v_dim = cache.qk_dim;
+  CacheShape exact{
+      shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.qk_dim};
   if (exact.outer) exact.outer->size = cache.pages;
   (call.*check)(v, axes_of(exact, v_order));
   cache.k = pages_view(call.placed(k.tensor, is_written), first, k_order);

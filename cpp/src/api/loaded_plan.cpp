@@ -70,7 +70,7 @@ void LoadedPlan::run_paged(const Call& call, const Tensor& q, const Tensor& k_pa
                          Axis{"pages"},
                          {"page_size", demands_.page_size},
                          heads_.kv_heads,
-                         heads_.dim};
+                         heads_.qk_dim};
   const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages}, shape);
   if (demands_.highest_page >= cache.pages) {
     call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ", cache.pages,

@@ -2,6 +2,9 @@
 // Strides count elements. An optional array that is absent has null data.
 #pragma once
 
+#include <span>
+
+#include "cascadekv/kv.h"
 #include "cascadekv/tensor.h"
 #include "contract/common.h"
 #include "contract/schedule.h"
@@ -61,7 +64,8 @@ struct CacheView {
   int64_t pages = 0;
   int64_t page_size = 0;
   int32_t kv_heads = 0;
-  int32_t dim = 0;
+  int32_t qk_dim = 0;
+  int32_t v_dim = 0;
   DType dtype = DType::float32;
   HeadScales k_scale{};
   HeadScales v_scale{};
@@ -164,7 +168,8 @@ struct MergePairArguments {
 };
 
 /// `k` and `v` of the cache's dtype are copied. Otherwise the cache is float8, and gets x / scale rounded to
-/// nearest even, with anything past +-448 saturated and NaN kept.
+/// nearest even, with anything past +-448 saturated and NaN kept. Slot -1 is skipped. So is any other slot
+/// outside the cache, which only device memory can hold, and Backend::take_bad_slot then reports it.
 struct AppendArguments {
   CacheView cache;
   RowsView k;
@@ -172,6 +177,22 @@ struct AppendArguments {
   IndexView slots;
   int32_t tokens = 0;
   bool has_host_slots = false;  ///< They are read before the call returns. Only the CPU and CUDA take these.
+};
+
+/// The pages of one array: page p is `page_bytes` contiguous bytes at p * page_stride. Nothing need be
+/// aligned. The source and the target are one array, or do not overlap.
+struct PageArrays {
+  const void* source;
+  void* target;
+  int64_t page_stride;
+  int64_t page_bytes;
+};
+
+/// Makes every copy in every array. Both lists are host data, read before the call returns. No page is the
+/// target of two copies, or both a source and a target in one array.
+struct PageCopyArguments {
+  std::span<const PageArrays> arrays;
+  std::span<const PageCopy> copies;
 };
 
 }  // namespace cascadekv

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
+#include <string_view>
 
 #include "cascadekv/device.h"
 #include "contract/arguments.h"
@@ -23,6 +25,8 @@ class Executor {
   virtual void load(Schedule schedule, Stream stream) = 0;
   /// Runs the schedule's items and then its merges. It may have none of either.
   virtual void attend(const AttendArguments& arguments, Stream stream) = 0;
+  /// The kernel family that the last attend took or, before one, the family planned for.
+  [[nodiscard]] virtual std::string_view kernel() const { return {}; }
 
   // Only a device that can capture calls in a graph needs these two.
   /// Comes before the first load, and promises that every schedule will fit in `room`. A captured attend
@@ -43,6 +47,10 @@ class Backend {
   virtual void merge(const MergeArguments& arguments, Stream stream) = 0;
   virtual void merge_pair(const MergePairArguments& arguments, Stream stream) = 0;
   virtual void append(const AppendArguments& arguments, Stream stream) = 0;
+  virtual void copy_pages(const PageCopyArguments& /*arguments*/, Stream /*stream*/) {}
+  /// A slot outside the cache that an append kernel has met since the last call of this. It never waits, and
+  /// costs no more than a read of host memory.
+  virtual std::optional<int64_t> take_bad_slot() { return std::nullopt; }
 
   /// Aligned to 64 bytes or more, and safe to release while work on it is queued.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;

@@ -32,6 +32,8 @@ struct MachineModel {
   double unevenness = 0;   ///< By what fraction one worker may be slower than the rest.
   double top_speedup = 1;  ///< How many even shares of the bandwidth a worker takes once others are idle.
   int32_t pieces_per_worker = 4;  ///< The finest cut of one worker's share that is worth trying.
+  /// The most keys that a kernel can accumulate within the accuracy bound. No work item has more.
+  int32_t max_item_keys = kMaxCount;
 
   [[nodiscard]] int32_t widest_tile() const { return tiles.back().rows; }
   [[nodiscard]] const TileClass& tile_for(int32_t rows) const {

@@ -14,11 +14,11 @@ struct Partials {
   bool is_invariant = false;
 
   static int64_t floats_for(int32_t slots, const Heads& heads) {
-    return int64_t{slots} * heads.q_heads * (heads.dim + 1);
+    return int64_t{slots} * heads.q_heads * (heads.v_dim + 1);
   }
   static Partials over(float* memory, int32_t slots, const Heads& heads) {
-    float* lse = memory + int64_t{slots} * heads.q_heads * heads.dim;
-    return {memory, lse, slots, heads.q_heads, heads.dim, heads.is_invariant};
+    float* lse = memory + int64_t{slots} * heads.q_heads * heads.v_dim;
+    return {memory, lse, slots, heads.q_heads, heads.v_dim, heads.is_invariant};
   }
 
   [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t index(int32_t slot, int32_t head) const {

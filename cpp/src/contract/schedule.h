@@ -33,6 +33,8 @@ struct TileQuery {
   /// An item writes partial state first_slot + split. kFinal: it is the row's only item and writes the
   /// output.
   int32_t first_slot;
+  int32_t request;   ///< Its index in the batch.
+  int32_t position;  ///< Of the query itself, so key j lies j - position tokens from it.
 };
 
 /// An output row that is the merge of consecutive partial states. With none, it is the empty state.
@@ -52,7 +54,8 @@ struct HeadSlice {
 struct Heads {
   int32_t q_heads;
   int32_t kv_heads;
-  int32_t dim;
+  int32_t qk_dim;  ///< Of Q and K.
+  int32_t v_dim;   ///< Of V and the output.
   DType dtype;
   DType kv_dtype;
   /// A task's bits may depend on its own rows and keys alone: not on page ids, other tasks or the workers.
@@ -60,7 +63,7 @@ struct Heads {
 
   [[nodiscard]] constexpr int32_t group() const { return q_heads / kv_heads; }
   /// Of K and V, for one token and one head.
-  [[nodiscard]] constexpr int32_t bytes_per_key() const { return 2 * dim * size_of(kv_dtype); }
+  [[nodiscard]] constexpr int32_t bytes_per_key() const { return (qk_dim + v_dim) * size_of(kv_dtype); }
 };
 
 /// A slice is a whole GQA group, unless the group is wider than the widest tile.

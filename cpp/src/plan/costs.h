@@ -30,7 +30,7 @@ class Costs {
 
   /// Writing one query's partial state and merging it.
   [[nodiscard]] double per_partial() const {
-    return 4.0 * (heads_.dim + 1) * heads_.q_heads * machine_.workers / machine_.partial_bytes_per_ns;
+    return 4.0 * (heads_.v_dim + 1) * heads_.q_heads * machine_.workers / machine_.partial_bytes_per_ns;
   }
 
  private:

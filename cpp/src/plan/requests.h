@@ -27,6 +27,7 @@ struct Request {
   int32_t first_key;  ///< Its queries together see [first_key, length). That is empty if it has none.
 
   [[nodiscard]] bool is_idle() const { return first_key == length; }
+  [[nodiscard]] int32_t position_of(int32_t query) const { return length - queries + query; }
 };
 
 struct Requests {
@@ -37,7 +38,7 @@ struct Requests {
   int32_t window = 0;  ///< 0: none.
 
   [[nodiscard]] Interval visible(const Request& request, int32_t query) const {
-    const int32_t position = request.length - request.queries + query;
+    const int32_t position = request.position_of(query);
     return {window == 0 ? 0 : std::max(0, position - window + 1), causal ? position + 1 : request.length};
   }
 };

@@ -32,7 +32,8 @@ void stack_queries(Tiling& tiling, std::span<const int32_t> members, const Reque
       const Interval seen = requests.visible(request, query).within(keys);
       if (seen.empty()) continue;
       tiling.queries.push_back({request.first_row + query, seen.begin - base, seen.end - base,
-                                request.length - base, TileQuery::kFinal});
+                                request.length - base, TileQuery::kFinal, member,
+                                request.position_of(query) - base});
     }
   }
 }

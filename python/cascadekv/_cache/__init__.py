@@ -1,5 +1,6 @@
 """The forking KV cache: sequences (cache), page ids (ledger), memory (pool, scales), attention (step)."""
 
-from .cache import KVCache
+from .cache import KVCache, Sequence
+from .step import Step
 
-__all__ = ["KVCache"]
+__all__ = ["KVCache", "Sequence", "Step"]

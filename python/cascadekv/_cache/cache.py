@@ -9,7 +9,7 @@ import numpy as np
 from .. import _core
 from .._compiler import never_traced
 from .._tables import PageTable, _counts
-from .._types import DeviceLike, DTypeLike, Integers, Scale, dtype_name
+from ..typing import DeviceLike, DTypeLike, Integers, Scale, dtype_name
 from .checks import INT32_MAX, integer
 from .ledger import Ledger, Pages
 from .pool import Pool
@@ -179,6 +179,10 @@ class KVCache:
         unreadable = frozenset(layer for _, layers in gaps for layer in layers)
         self._step = Step(self._pool, self._format, batch._replace(unreadable=unreadable), self._spare_plans)
         return self._step
+
+    def reserve(self, pages: int) -> None:
+        """Grows the pool at once, so that `pages` more pages fit without another move."""
+        self._reserve(integer("KVCache.reserve", "pages", pages, 0))
 
     def _check(self, call: str, name: str, sequence: object) -> None:
         if not isinstance(sequence, Sequence):

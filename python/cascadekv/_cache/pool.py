@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._array import Array, empty, strided_view, to_device
-from .._types import Scale, Tensor
+from ..typing import Scale, Tensor
 
 
 class Pool:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .._array import Array, to_device
 from .._frameworks import framework_for
-from .._types import Scale
+from ..typing import Scale
 
 _SMALLEST, _LARGEST = np.finfo(np.float32).smallest_normal, np.finfo(np.float32).max
 

@@ -11,7 +11,7 @@ from .._call import Call, stream_handle
 from .._compiler import never_traced
 from .._frameworks import not_an_array
 from .._tables import PageTable
-from .._types import RunOptions, StreamLike, Tensor
+from ..typing import RunOptions, StreamLike, Tensor
 from .checks import integer
 from .pool import Pool
 from .scales import Scales

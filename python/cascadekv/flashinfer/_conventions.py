@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from .._types import DTypeLike, Layout, Scale, State, dtype_name
+from ..typing import DTypeLike, Layout, Scale, State, dtype_name
 
 #: `[pages, 2, ...]`, or K and V apart. Pages of one token may lack their token axis.
 PagedCache: TypeAlias = Tensor | tuple[Tensor, Tensor]

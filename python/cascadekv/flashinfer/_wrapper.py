@@ -11,7 +11,7 @@ from torch import Tensor
 from .._attention import Plan, plan
 from .._description import Description
 from .._tables import PageTable, Tables, _counts, _on_host
-from .._types import Capacity, Integers, State
+from ..typing import Capacity, Integers, State
 from ._conventions import (
     DTypes,
     PagedCache,

@@ -9,7 +9,7 @@ from .. import _merge
 from .._attention import attention
 from .._cache.checks import integer
 from .._tables import Level, PageTable
-from .._types import Capacity, DTypeLike, State
+from ..typing import Capacity, DTypeLike, State
 from ._conventions import (
     DTypes,
     PagedCache,

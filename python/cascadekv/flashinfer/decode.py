@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .._cache.checks import integer
-from .._types import Capacity, DTypeLike, Scale
+from ..typing import Capacity, DTypeLike, Scale
 from ._conventions import (
     PagedCache,
     Scoring,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention
-from .._types import Capacity, DTypeLike, Scale
+from ..typing import Capacity, DTypeLike, Scale
 from ._conventions import (
     PagedCache,
     Scoring,

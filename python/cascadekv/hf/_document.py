@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from .._cache import KVCache
-from .._types import DTypeLike, Scale
+from ..typing import DTypeLike, Scale
 from ._bridge import Bridge
 from ._generate import decode, host_tokens
 from ._model import Model

@@ -6,7 +6,7 @@ import torch
 
 from .._cache import KVCache
 from .._cache.cache import Sequence
-from .._types import DTypeLike, Scale
+from ..typing import DTypeLike, Scale
 from ._bridge import Bridge
 from ._model import Model
 from ._options import Options

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from .._cache import KVCache
-from .._types import DTypeLike, Scale
+from ..typing import DTypeLike, Scale
 
 PAGE_SIZE = 16
 _LAYER_TYPES = {"full_attention", "sliding_attention"}

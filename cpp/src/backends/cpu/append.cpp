@@ -22,17 +22,17 @@ struct Side {
 void store_token(const Kernels& kernels, const CacheView& cache, const Side& side, int32_t token,
                  int64_t slot) {
   const PagesView& pages = side.pages;
-  const int32_t run = pages.quad_stride == 4 ? cache.dim : 4;  // Channels that are adjacent in the cache.
+  const int32_t run = pages.quad_stride == 4 ? cache.qk_dim : 4;  // Channels that are adjacent in the cache.
   const size_t element = size_of(cache.dtype);
   std::array<Float8, kMaxHeadDim> quantized;
   for (int32_t head = 0; head < cache.kv_heads; ++head) {
     const char* source = row_address(side.rows, token, head);
     if (side.rows.dtype != cache.dtype) {
-      kernels.quantize(quantized.data(), source, side.rows.dtype, side.scales[head], cache.dim);
+      kernels.quantize(quantized.data(), source, side.rows.dtype, side.scales[head], cache.qk_dim);
       source = reinterpret_cast<const char*>(quantized.data());
     }
     const int64_t target = pages.offset(slot / cache.page_size, slot % cache.page_size, head);
-    for (int32_t channel = 0; channel < cache.dim; channel += run) {
+    for (int32_t channel = 0; channel < cache.qk_dim; channel += run) {
       std::memmove(address(pages.data, cache.dtype, target + pages.channel_offset(channel)),
                    source + channel * element, run * element);
     }
@@ -43,7 +43,7 @@ void store_token(const Kernels& kernels, const CacheView& cache, const Side& sid
 
 void append(const Kernels& kernels, const AppendArguments& arguments) {
   const CacheView& cache = arguments.cache;
-  const int64_t per_task = ceil_div(kElementsPerTask, int64_t{cache.kv_heads} * cache.dim);
+  const int64_t per_task = ceil_div(kElementsPerTask, int64_t{cache.kv_heads} * cache.qk_dim);
   parallel_for(ceil_div<int64_t>(arguments.tokens, per_task), [&](int64_t task) {
     const int64_t end = std::min<int64_t>(arguments.tokens, (task + 1) * per_task);
     for (auto token = static_cast<int32_t>(task * per_task); token < end; ++token) {

@@ -14,11 +14,12 @@ constexpr double kWorthSharing = 30'000;
 
 /// Streaming is fitted to one Zen 3 core with the keys in cache, for head sizes of 64 to 256.
 MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
-  const double vectors = ceil_div(heads.dim, kernels.lanes);
+  const double vectors = ceil_div(heads.qk_dim, kernels.lanes);
   const double per_row = 0.355 * vectors + 0.4;  // Two multiply-adds for each vector, and the softmax.
   MachineModel model;
   for (int32_t rows = 1; rows <= kMaxStreamingRows; ++rows) {
-    model.tiles.push_back({rows, 1.3 * per_row * rows + 0.5 * vectors, 300 + 2.0 * heads.dim * rows, true});
+    model.tiles.push_back(
+        {rows, 1.3 * per_row * rows + 0.5 * vectors, 300 + 2.0 * heads.qk_dim * rows, true});
   }
   const WideCost wide = kernels.wide_cost(heads);
   for (int32_t rows = round_up(kMaxStreamingRows + 1, wide.row_step); rows <= kMaxTileRows;

@@ -30,8 +30,9 @@ struct KeyBlock {
 struct Sight {
   static constexpr int32_t kLast = std::numeric_limits<int32_t>::max();
 
-  TileQuery common{0, 0, kLast, kLast, 0};  ///< The keys that every row sees, and the earliest request_end.
-  int32_t begin = kLast;                    ///< The keys that any row sees.
+  TileQuery common{0, 0, kLast, kLast,
+                   0, 0, 0};  ///< The keys that every row sees, and the earliest request_end.
+  int32_t begin = kLast;      ///< The keys that any row sees.
   int32_t end = 0;
 
   void include(const TileQuery& query) {

@@ -26,7 +26,7 @@ inline bool is_aligned(const CacheView& cache, int count) {
   const auto holds_for = [&](const PagesView& view) {
     return is_aligned(view.data, cache.dtype, view.page_stride | view.slot_stride | view.head_stride, count);
   };
-  return cache.has_contiguous_channels() && cache.dim % count == 0 && holds_for(cache.k) &&
+  return cache.has_contiguous_channels() && cache.qk_dim % count == 0 && holds_for(cache.k) &&
          holds_for(cache.v);
 }
 

@@ -54,7 +54,7 @@ Family choose_family(const Card& card, const Heads& heads) {
   const bool is_widened = heads.kv_dtype == DType::float8_e4m3fn;
   const bool suits_tensor_cores =
       heads.dtype != DType::float32 && (heads.kv_dtype == heads.dtype || is_widened) &&
-      heads.dim % elements_in_chunk(heads.kv_dtype) == 0 && heads.dim <= kMaxTensorCoreDim;
+      heads.qk_dim % elements_in_chunk(heads.kv_dtype) == 0 && heads.qk_dim <= kMaxTensorCoreDim;
   return suits_tensor_cores ? family : Family::general;
 }
 
@@ -66,7 +66,7 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   model.merge_start = 3000;
   model.unevenness = 0.15;
   model.top_speedup = 3;
-  const int padded = padded_dim(heads.dim);
+  const int padded = padded_dim(heads.qk_dim);
   const double width = padded / 128.0;
   if (family == Family::hopper) {
     // At dim 64 the softmax, which does not shrink with the dim, sets the pace. With float8, widening does.
@@ -78,7 +78,7 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
     model.workers = card.multiprocessors;
     model.key_step = hopper::keys_per_step(padded);
     model.key_alignment = hopper::kKeyAlignment;
-    model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.dim);
+    model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.qk_dim);
     model.small_merge_start = 800;
   } else if (family == Family::ampere) {
     const auto blocks =
@@ -87,7 +87,7 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
     model.workers = card.multiprocessors * std::clamp(blocks, 1, 4);
     model.key_step = ampere::keys_per_step(padded);
   } else {
-    const double chunks = ceil_div(heads.dim, 128);
+    const double chunks = ceil_div(heads.qk_dim, 128);
     model.tiles = {{4, 90 * chunks, 3000}, {general::kTileRows, 150 * chunks, 4000}};
     model.workers = card.multiprocessors * 4;
     model.key_step = general::kKeysPerStep;
@@ -103,9 +103,9 @@ void attend(Family family, const Run& run, const Queue& queue) {
   if (family == Family::general || !is_loadable) {
     general::attend(run, tile_rows(family), queue);
   } else if (arguments.q.dtype == DType::float16) {
-    launcher_for<DType::float16>(family, arguments.cache.dim)(run, queue);
+    launcher_for<DType::float16>(family, arguments.cache.qk_dim)(run, queue);
   } else {
-    launcher_for<DType::bfloat16>(family, arguments.cache.dim)(run, queue);
+    launcher_for<DType::bfloat16>(family, arguments.cache.qk_dim)(run, queue);
   }
 }
 

@@ -13,7 +13,7 @@ namespace cascadekv::vulkan {
 // shaders/views.glsl and shaders/tasks.glsl repeat these.
 static_assert(sizeof(RowsView) == 40 && sizeof(PagesView) == 40 && sizeof(SetsView) == 40 &&
               sizeof(HeadScales) == 16 && sizeof(IndexView) == 16 && sizeof(Destination) == 128 &&
-              sizeof(WorkItem) == 32 && sizeof(TileQuery) == 20 && sizeof(MergeRow) == 12 &&
+              sizeof(WorkItem) == 32 && sizeof(TileQuery) == 28 && sizeof(MergeRow) == 12 &&
               sizeof(HeadSlicing) == 16);
 
 struct AttendBlock {

@@ -36,7 +36,7 @@ class VulkanExecutor final : public Executor {
 
   void load(Schedule schedule, Stream /*stream*/) override {
     check_not_forked();
-    Launches launches = make_launches(gpu_.card, kernel_, heads_.dim, schedule);
+    Launches launches = make_launches(gpu_.card, kernel_, heads_.qk_dim, schedule);
     Tables tables;
     const size_t items = tables.add(schedule.items);
     const size_t queries = tables.add(schedule.queries);
@@ -66,7 +66,7 @@ class VulkanExecutor final : public Executor {
               .carry = at<void>(carry),
               .slicing = schedule.slicing,
               .q_heads = heads_.q_heads,
-              .dim = heads_.dim,
+              .dim = heads_.qk_dim,
               .page_size = schedule.page_size,
               .leg_keys = kernel_.leg_keys};
   }

@@ -27,13 +27,13 @@ double slowness_of(const Card& card) {
 }
 
 Kernel portable_kernel(const Card& card, const Heads& heads) {
-  const auto padded = static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(heads.dim, 64)));
+  const auto padded = static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(heads.qk_dim, 64)));
   Kernel kernel{shaders::attend_portable, model_without_tiles(card, 4, kPortableThreads), {}, 2048};
   for (const int32_t rows : {4, 8, 16}) {
     if (card.is_software() && rows != 8) continue;  // Each pipeline takes it seconds to compile.
     const auto shared_bytes = static_cast<uint32_t>(rows * (4 * padded + 4 * kPortableThreads + 128) + 1024);
     if (rows > 4 && shared_bytes > card.limits.maxComputeSharedMemorySize) break;
-    const double per_key = slowness_of(card) * (20 + 5.0 * rows) * heads.dim / 128;
+    const double per_key = slowness_of(card) * (20 + 5.0 * rows) * heads.qk_dim / 128;
     kernel.model.tiles.push_back({rows, per_key, slowness_of(card) * 5000});
     kernel.variants.push_back(
         {.input_type = static_cast<int32_t>(heads.kv_dtype), .rows = rows, .padded_dim = padded});
@@ -59,16 +59,16 @@ std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
   const bool has_operands =
       heads.dtype == DType::float16 || (heads.dtype == DType::bfloat16 && shape.has_bfloat16);
   const bool is_stageable = heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn;
-  if (!has_operands || !is_stageable || heads.dim > kMaxMatrixDim) return std::nullopt;
+  if (!has_operands || !is_stageable || heads.qk_dim > kMaxMatrixDim) return std::nullopt;
 
-  const int32_t padded = round_up(heads.dim, 32);
+  const int32_t padded = round_up(heads.qk_dim, 32);
   // Wide heads leave few registers, and narrow matrices allow a short step.
   const int32_t n = padded > 128 ? shape.least_n : shape.n;
   Variant variant{.threads = kSubgroups * shape.lanes,
                   .input_type = static_cast<int32_t>(heads.kv_dtype),
                   .rows = kSubgroups * shape.m,
                   .padded_dim = padded,
-                  .dim = heads.dim,
+                  .dim = heads.qk_dim,
                   .step_keys = 4 * n,
                   .m = shape.m,
                   .n = n,
@@ -107,7 +107,7 @@ std::vector<std::string> families_of(const Card& card) {
 Variant Kernel::variant_for(size_t tile_class, const AttendArguments& arguments) const {
   const CacheView& cache = arguments.cache;
   const auto run_in = [&](const PagesView& view) {
-    return run_of(view.data, cache.dtype, view.page_stride, view.slot_stride, view.head_stride, cache.dim,
+    return run_of(view.data, cache.dtype, view.page_stride, view.slot_stride, view.head_stride, cache.qk_dim,
                   view.quad_stride == 4 ? 0 : view.quad_stride | 4);
   };
   Variant variant = variants[tile_class];

@@ -98,7 +98,7 @@ void merge_pair(Gpu& gpu, const MergePairArguments& arguments) {
 
 void append(Gpu& gpu, const AppendArguments& arguments) {
   const CacheView& cache = arguments.cache;
-  const auto groups_per_token = ceil_div<int64_t>(quads_in(cache.dim) * cache.kv_heads, kPortableThreads);
+  const auto groups_per_token = ceil_div<int64_t>(quads_in(cache.qk_dim) * cache.kv_heads, kPortableThreads);
   const AppendBlock block{.k_pages = cache.k,
                           .v_pages = cache.v,
                           .k_scale = cache.k_scale,
@@ -109,7 +109,7 @@ void append(Gpu& gpu, const AppendArguments& arguments) {
                           .pages = cache.pages,
                           .page_size = static_cast<int32_t>(cache.page_size),
                           .kv_heads = cache.kv_heads,
-                          .dim = cache.dim,
+                          .dim = cache.qk_dim,
                           .cache_dtype = static_cast<int32_t>(cache.dtype),
                           .groups_per_token = static_cast<uint32_t>(groups_per_token)};
   const Variant variant{.input_type = static_cast<int32_t>(arguments.k.dtype)};

@@ -21,7 +21,7 @@ class Lookahead {
     const RowsView& q = run.arguments.q;
     for (int32_t index = 0; index < task.rows(); ++index) {
       const Row row = row_of(run, task, index);
-      prefetch(row_address(q, row.query.row, row.head), run.arguments.cache.dim * size_of(q.dtype));
+      prefetch(row_address(q, row.query.row, row.head), run.arguments.cache.qk_dim * size_of(q.dtype));
     }
     locate(task.item.key_begin);
   }
@@ -41,7 +41,7 @@ class Lookahead {
     for (int32_t row = begin; row < progress_ / kWholeRow; ++row) {
       if (block.count > 0) {
         prefetch(row < block.count ? block.keys[row] : block.values[row - block.count],
-                 run_.arguments.cache.dim * sizeof(Element));
+                 run_.arguments.cache.qk_dim * sizeof(Element));
       } else {
         const auto destination = destination_of(run_, task_.item, row_of(run_, task_, row));
         prefetch(destination.data(), destination.size());

@@ -25,7 +25,7 @@ class PairAttention : VectorMath<Avx512> {
         task_(task),
         cache_(run.arguments.cache),
         rows_(task.rows()),
-        padded_(round_up(cache_.dim, kStep)),
+        padded_(round_up(cache_.qk_dim, kStep)),
         steps_(padded_ / kStep),
         // The extra vector keeps a column from falling into a few cache sets.
         pitch_(std::max(kBlock, padded_) + kLanes),
@@ -71,7 +71,7 @@ class PairAttention : VectorMath<Avx512> {
       const auto* query =
           reinterpret_cast<const Query*>(row_address(run_.arguments.q, row.query.row, row.head));
       for (int32_t step = 0; step < steps_; ++step) {
-        queries_.store_row(index, step, Parts<kRowParts>::read(query, {}, step * kStep, cache_.dim));
+        queries_.store_row(index, step, Parts<kRowParts>::read(query, {}, step * kStep, cache_.qk_dim));
       }
       sights_[index / kPanel].include(row.query);
     }
@@ -80,7 +80,7 @@ class PairAttention : VectorMath<Avx512> {
   void load_keys(const Block& block) {
     const TiledMatrix keys = keys_;
     const PagesView layout = cache_.k;
-    const int32_t dim = cache_.dim;
+    const int32_t dim = cache_.qk_dim;
     for (int32_t first = 0; first < block.count; first += kTileSide) {
       for (int32_t step = 0; step < steps_; ++step) {
         Ints tiles[kKeyParts][kTileSide];
@@ -103,7 +103,7 @@ class PairAttention : VectorMath<Avx512> {
   void load_values(const Block& block) {
     const TiledMatrix values = values_;
     const PagesView layout = cache_.v;
-    const int32_t dim = cache_.dim;
+    const int32_t dim = cache_.qk_dim;
     for (int32_t first = 0; first < block.count; first += kStep) {
       for (int32_t step = 0; step < steps_; ++step) {
 #pragma GCC unroll 16

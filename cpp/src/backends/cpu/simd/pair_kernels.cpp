@@ -42,10 +42,10 @@ struct Amx {
 
   /// Fitted to one Emerald Rapids core at dim 128.
   static WideCost cost(const Heads& heads) {
-    const double steps = ceil_div(heads.dim, kStep);
+    const double steps = ceil_div(heads.qk_dim, kStep);
     const bool has_parts = heads.dtype == DType::float16;
     return {kTileSide, (has_parts ? 0.3 : 0.1) * steps + 0.28, (has_parts ? 14 : 7) * steps,
-            1.35 * heads.dim};
+            1.35 * heads.qk_dim};
   }
 };
 
@@ -61,8 +61,8 @@ struct Dots {
 
   /// Fitted on Zen 4 at dim 128, in proportion to the float32 kernel there.
   static WideCost cost(const Heads& heads) {
-    const double steps = ceil_div(heads.dim, kStep);
-    return {DotMultiplier::kStrip, 0.37 * steps + 0.28, 9 * steps, 1.35 * heads.dim};
+    const double steps = ceil_div(heads.qk_dim, kStep);
+    return {DotMultiplier::kStrip, 0.37 * steps + 0.28, 9 * steps, 1.35 * heads.qk_dim};
   }
 };
 

@@ -50,7 +50,7 @@ class StreamingAttention : VectorMath<Isa> {
         heads_(heads),
         rows_(item.queries * run.schedule.slicing.group),
         states_(heads * rows_),
-        padded_(round_up(cache_.dim, kLanes)),
+        padded_(round_up(cache_.qk_dim, kLanes)),
         lead_(
             std::min(kBlock, kRuns * ceil_div<int32_t>(kPrefetchBytes, heads * padded_ * sizeof(Element)))) {
     const int64_t tile = states_ * padded_;
@@ -159,7 +159,7 @@ class StreamingAttention : VectorMath<Isa> {
   /// Calls action(rows, first state, first place, step) for every step and group of rows.
   template <typename Action>
   void walk(const PagesView& pages, const Element* const* queue, int32_t places, Action action) {
-    const bool is_direct = pages.quad_stride == 4 && cache_.dim == padded_;
+    const bool is_direct = pages.quad_stride == 4 && cache_.qk_dim == padded_;
     for (int32_t place = 0; place < places; place += kRuns) {
       for (int32_t head = 0; head < heads_; ++head) {
         Step step;
@@ -177,7 +177,7 @@ class StreamingAttention : VectorMath<Isa> {
   void gather(Step& step, const PagesView& pages) {
     for (int run = 0; run < kRuns; ++run) {
       auto* copy = reinterpret_cast<Element*>(spare_ + run * padded_);
-      Math::gather(copy, step.now[run], pages, 0, cache_.dim);
+      Math::gather(copy, step.now[run], pages, 0, cache_.qk_dim);
       step.now[run] = copy;
     }
   }

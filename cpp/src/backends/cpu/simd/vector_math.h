@@ -201,7 +201,7 @@ struct VectorMath : Isa {
     const float scale = arguments.scale * arguments.cache.k_scale[row.kv_head] * kLoadDivisor<Key>;
     std::fill_n(target, padded, 0.0F);
     accumulate(target, row_address(arguments.q, row.query.row, row.head), arguments.q.dtype, scale,
-               arguments.cache.dim);
+               arguments.cache.qk_dim);
   }
 
   static void prefetch(const void* begin, size_t bytes) {

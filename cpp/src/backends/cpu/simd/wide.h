@@ -33,7 +33,7 @@ class WideAttention : VectorMath<Isa> {
       : run_(run),
         task_(task),
         cache_(run.arguments.cache),
-        dim_(cache_.dim),
+        dim_(cache_.qk_dim),
         // The extra vector keeps a column of the block from falling into a few cache sets.
         pitch_(round_up(dim_, kLanes) + kLanes),
         lookahead_(run, task,

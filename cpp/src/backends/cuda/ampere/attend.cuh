@@ -119,10 +119,10 @@ struct Attention {
     const auto fetch_into = [&](Buffers& buffers, const PagesView& pages, int buffer, Place place) {
       const int kv_head = task.slice.kv_head;
       if (is_float8) {
-        buffers.float8.arriving[warp].fetch(key_source<std::uint8_t>(pages, place, kv_head), cache.dim);
+        buffers.float8.arriving[warp].fetch(key_source<std::uint8_t>(pages, place, kv_head), cache.qk_dim);
       } else {
         buffers.tiles[buffer].template gather<kWarpKeys>(warp * kWarpKeys, key_source(pages, place, kv_head),
-                                                         cache.dim);
+                                                         cache.qk_dim);
       }
     };
     const auto fetch = [&](int buffer, Place place) {
@@ -137,7 +137,7 @@ struct Attention {
     wait_for_earlier_kernels();
     fetch(0, next);
     softmax.read_scales(task.slice.kv_head);
-    if (has_rows) shared.queries.template gather<kWarpRows>(first_row, query, cache.dim);
+    if (has_rows) shared.queries.template gather<kWarpRows>(first_row, query, cache.qk_dim);
     next = locate(task.item.key_begin + kKeys);
 
     Fragment<kDim> sums{};

@@ -33,7 +33,7 @@ struct Row {
 
 __device__ __forceinline__ Row row_of(const ScheduleView& schedule, const Task& task, int index) {
   const WorkItem& item = task.item;
-  if (index >= task.rows()) return {{0, 0, INT32_MAX, 0, 0}, Row::kPadding};
+  if (index >= task.rows()) return {{0, 0, INT32_MAX, 0, 0, 0, 0}, Row::kPadding};
   const auto [query_index, head] = divide(index, task.slice.heads);
   TileQuery query = schedule.queries[item.first_query + query_index];
   query.visible_begin = max(query.visible_begin, item.key_begin);

@@ -30,7 +30,7 @@ __device__ __forceinline__ void for_each_vector(const Batch& batch, Store store)
   const int64_t page = slot / cache.page_size;
   if (slot < 0 || page >= cache.pages) return;
 
-  const int vectors_per_head = cache.dim / kWidth;
+  const int vectors_per_head = cache.qk_dim / kWidth;
   for (int64_t vector = threadIdx.x; vector < int64_t{cache.kv_heads} * vectors_per_head;
        vector += kThreads) {
     const auto head = static_cast<int>(vector / vectors_per_head);

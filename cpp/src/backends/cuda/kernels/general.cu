@@ -101,7 +101,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
     const int64_t offset = arguments.q.offset(row.query.row, row.head);
     for (int channel = lane; channel < kChunks * kChunk; channel += kWarpSize) {
       queries[index * kChunks * kChunk + channel] =
-          channel < cache.dim ? load_float(arguments.q.data, arguments.q.dtype, offset + channel) : 0.0F;
+          channel < cache.qk_dim ? load_float(arguments.q.data, arguments.q.dtype, offset + channel) : 0.0F;
     }
   }
   const auto for_each_row = [&](auto action) {
@@ -116,9 +116,9 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kKeysPerStep) {
     const Place place = place_of(run.schedule, task.item, first_key + lane);
     float weights[kWarpRows] = {};
-    for (int first = 0; first < cache.dim; first += kChunk) {
-      stage<kDType>(staged, cache.k, place, task.slice.kv_head, first, cache.dim);
-      for (int channel = 0; channel < min(kChunk, cache.dim - first); channel += 4) {
+    for (int first = 0; first < cache.qk_dim; first += kChunk) {
+      stage<kDType>(staged, cache.k, place, task.slice.kv_head, first, cache.qk_dim);
+      for (int channel = 0; channel < min(kChunk, cache.qk_dim - first); channel += 4) {
         const float4 k = *reinterpret_cast<const float4*>(staged + lane * kPitch + channel);
         for_each_row([&](int index) {
           const float4 q =
@@ -133,8 +133,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
 
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk * kChunk >= cache.dim) break;
-      stage<kDType>(staged, cache.v, place, task.slice.kv_head, chunk * kChunk, cache.dim);
+      if (chunk * kChunk >= cache.qk_dim) break;
+      stage<kDType>(staged, cache.v, place, task.slice.kv_head, chunk * kChunk, cache.qk_dim);
       float added[kWarpRows][4] = {};  // A step is summed apart, which keeps long sums accurate.
 #pragma unroll 4
       for (int key = 0; key < kKeysPerStep; ++key) {
@@ -163,7 +163,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
     for (int part = 0; part < 4 * kChunks; ++part) {
       const int channel = part / 4 * kChunk + 4 * lane + part % 4;
       const float value[1] = {sums[index][part / 4][part % 4]};
-      if (channel < cache.dim)
+      if (channel < cache.qk_dim)
         store_floats(target.data, target.dtype, target.offset + channel, value,
                      target.factor * cache.v_scale[task.slice.kv_head]);
     }
@@ -189,7 +189,7 @@ void launch_with(const Run& run, int tile_rows, const Queue& queue) {
 
 void attend(const Run& run, int tile_rows, const Queue& queue) {
   const auto launch_for = [&](auto dtype) {
-    if (run.arguments.cache.dim <= kChunk) {
+    if (run.arguments.cache.qk_dim <= kChunk) {
       launch_with<dtype(), 1>(run, tile_rows, queue);
     } else {
       launch_with<dtype(), kMaxChunks>(run, tile_rows, queue);

@@ -49,6 +49,8 @@ struct TileQuery {
   int visible_end;
   int request_end;
   int first_slot;
+  int request;
+  int position;
 };
 
 layout(buffer_reference, scalar, buffer_reference_align = 16) readonly buffer WorkItems { WorkItem at[]; };
