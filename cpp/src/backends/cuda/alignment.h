@@ -22,12 +22,13 @@ inline bool is_aligned(const SetsView& view, int count) {
   return is_aligned(view.data, view.dtype, view.row_stride | view.set_stride | view.head_stride, count);
 }
 
+inline bool is_aligned(const PagesView& view, DType dtype, int count) {
+  return is_aligned(view.data, dtype, view.page_stride | view.slot_stride | view.head_stride, count);
+}
+
 inline bool is_aligned(const CacheView& cache, int count) {
-  const auto holds_for = [&](const PagesView& view) {
-    return is_aligned(view.data, cache.dtype, view.page_stride | view.slot_stride | view.head_stride, count);
-  };
-  return cache.has_contiguous_channels() && cache.qk_dim % count == 0 && holds_for(cache.k) &&
-         holds_for(cache.v);
+  return cache.has_contiguous_channels() && (cache.qk_dim | cache.v_dim) % count == 0 &&
+         is_aligned(cache.k, cache.dtype, count) && is_aligned(cache.v, cache.dtype, count);
 }
 
 }  // namespace cascadekv::cuda

@@ -41,7 +41,9 @@ void serialize(const Schedule& schedule, const Offsets& offsets, std::byte* targ
     if (!entries.empty()) std::memcpy(target + offset, entries.data(), bytes_in(entries));
   };
   const PlanHeader header{.tasks = schedule.view().tasks, .merges = schedule.size().merges};
+  const TaskCounters counters;
   std::memcpy(target, &header, sizeof header);
+  std::memcpy(target + sizeof header, &counters, sizeof counters);
   put(offsets.items, schedule.items);
   put(offsets.queries, schedule.queries);
   put(offsets.pages, schedule.pages);
@@ -114,6 +116,7 @@ class CudaExecutor final : public Executor {
                      .slicing = schedule.slicing};
     run_.partials = Partials::over(at<float>(offsets.workspace), size.slots, heads_);
     run_.header = at<PlanHeader>(0);
+    run_.counters = at<TaskCounters>(sizeof(PlanHeader));
     run_.follows_updates = room_.has_value();
     // This chooses a kernel, which an invariant plan must do alike for every batch.
     run_.has_one_page_items =

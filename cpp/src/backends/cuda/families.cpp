@@ -6,7 +6,7 @@
 namespace cascadekv::cuda {
 namespace {
 
-using Launcher = void (*)(const Run&, const Queue&);
+using Launcher = std::string_view (*)(const Run&, const Queue&);
 
 template <DType kDType, int kDim>
 Launcher launcher_for(Family family) {
@@ -31,6 +31,18 @@ int tile_rows(Family family) {
     case Family::ampere: return ampere::kTileRows;
     default: return general::kTileRows;
   }
+}
+
+/// Empty if the tensor-core kernels can load these arrays in place.
+std::string_view fallback_cause(const AttendArguments& arguments) {
+  const CacheView& cache = arguments.cache;
+  const int chunk = elements_in_chunk(cache.dtype);
+  if (!cache.has_contiguous_channels()) return "the layout is packed4";
+  if (!is_aligned(arguments.q, 8)) return "q is not aligned to 16 bytes";
+  if (!is_aligned(cache.k, cache.dtype, chunk)) return "k is not aligned to 16 bytes";
+  if (!is_aligned(cache.v, cache.dtype, chunk)) return "v is not aligned to 16 bytes";
+  if (!is_aligned(arguments.result.out, 2)) return "out is not aligned to two elements";
+  return {};
 }
 
 }  // namespace
@@ -95,18 +107,16 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   return model;
 }
 
-void attend(Family family, const Run& run, const Queue& queue) {
+KernelChoice attend(Family family, const Run& run, const Queue& queue) {
   const AttendArguments& arguments = run.arguments;
-  const bool is_loadable = is_aligned(arguments.q, 8) &&
-                           is_aligned(arguments.cache, elements_in_chunk(arguments.cache.dtype)) &&
-                           is_aligned(arguments.result.out, 2);
-  if (family == Family::general || !is_loadable) {
-    general::attend(run, tile_rows(family), queue);
-  } else if (arguments.q.dtype == DType::float16) {
-    launcher_for<DType::float16>(family, arguments.cache.qk_dim)(run, queue);
-  } else {
-    launcher_for<DType::bfloat16>(family, arguments.cache.qk_dim)(run, queue);
+  const std::string_view cause = family == Family::general ? "" : fallback_cause(arguments);
+  if (family == Family::general || !cause.empty()) {
+    return {Family::general, general::attend(run, tile_rows(family), queue), cause};
   }
+  const Launcher launcher = arguments.q.dtype == DType::float16
+                                ? launcher_for<DType::float16>(family, arguments.cache.qk_dim)
+                                : launcher_for<DType::bfloat16>(family, arguments.cache.qk_dim);
+  return {family, launcher(run, queue), {}};
 }
 
 }  // namespace cascadekv::cuda

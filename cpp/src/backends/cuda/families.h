@@ -21,7 +21,15 @@ Family choose_family(const Card& card, const Heads& heads);
 
 MachineModel machine_model(Family family, const Card& card, const Heads& heads);
 
+/// The kernel that a run launched. The strings are static.
+struct KernelChoice {
+  Family family;
+  std::string_view variant;
+  /// Empty, or why the arrays forced the general kernel in place of the planned family.
+  std::string_view fallback_cause;
+};
+
 /// Arrays that tensor cores cannot load in place, being misaligned or packed4, go to the general kernel.
-void attend(Family family, const Run& run, const Queue& queue);
+KernelChoice attend(Family family, const Run& run, const Queue& queue);
 
 }  // namespace cascadekv::cuda

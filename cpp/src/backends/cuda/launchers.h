@@ -1,8 +1,9 @@
-// The host entry points of the kernels.
+// The host entry points of the kernels. Each `attend` returns the name of the variant that it launched.
 #pragma once
 
 #include <algorithm>
 #include <bit>
+#include <string_view>
 
 #include "backends/cuda/runtime.h"
 #include "contract/arguments.h"
@@ -14,7 +15,11 @@ namespace cascadekv::cuda {
 struct PlanHeader {
   int32_t tasks = 0;
   int32_t merges = 0;
-  // A persistent kernel hands out tasks with these two. They are 0 between launches.
+};
+
+/// The persistent kernel hands out tasks with these. They are 0 between launches, and launches that may
+/// overlap need their own.
+struct TaskCounters {
   unsigned tasks_drawn = 0;
   unsigned blocks_done = 0;
 };
@@ -24,7 +29,8 @@ struct Run {
   AttendArguments arguments;
   ScheduleView schedule;
   Partials partials;
-  PlanHeader* header;
+  const PlanHeader* header;
+  TaskCounters* counters;
   /// A graph may replay the launch on a later schedule. `schedule.tasks` is then only an upper bound.
   bool follows_updates;
   bool has_one_page_items;  ///< No item goes past its first page, as in a dense cache.
@@ -51,7 +57,7 @@ inline constexpr int kKeyAlignment = 16;
 constexpr int keys_per_step(int padded) { return padded == 256 ? 64 : 128; }
 
 template <DType kDType, int kDim>
-void attend(const Run& run, const Queue& queue);
+std::string_view attend(const Run& run, const Queue& queue);
 }  // namespace hopper
 
 namespace ampere {
@@ -60,7 +66,7 @@ constexpr int keys_per_step(int padded) { return padded == 256 ? 32 : 64; }
 constexpr int shared_bytes(int padded) { return (kTileRows + 4 * keys_per_step(padded)) * padded * 2; }
 
 template <DType kDType, int kDim>
-void attend(const Run& run, const Queue& queue);
+std::string_view attend(const Run& run, const Queue& queue);
 }  // namespace ampere
 
 namespace general {
@@ -68,7 +74,7 @@ inline constexpr int kTileRows = 16;
 inline constexpr int kKeysPerStep = 32;
 
 /// Takes the schedule of any family, whose tiles have up to `tile_rows` rows.
-void attend(const Run& run, int tile_rows, const Queue& queue);
+std::string_view attend(const Run& run, int tile_rows, const Queue& queue);
 }  // namespace general
 
 void merge(const MergeArguments& arguments, const Queue& queue);

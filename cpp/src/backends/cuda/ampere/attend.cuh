@@ -175,10 +175,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
 }
 
 template <DType kDType, int kDim>
-void attend(const Run& run, const Queue& queue) {
+std::string_view attend(const Run& run, const Queue& queue) {
   constexpr int kShared = shared_bytes(kDim);
   launch<attend_kernel<kDType, kDim>, kShared>(
       queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kShared}, run);
+  return "gather";
 }
 
 }  // namespace cascadekv::cuda::ampere

@@ -69,17 +69,23 @@ void launch_with(const Run& run, const PageMaps& maps, const Queue& queue) {
 }
 
 template <DType kDType, int kDim>
-void attend(const Run& run, const Queue& queue) {
+std::string_view attend(const Run& run, const Queue& queue) {
   const AttendArguments& arguments = run.arguments;
   if (arguments.cache.dtype == DType::float8_e4m3fn) {
     launch_with<kDType, kDim, Feed::float8, true>(run, {}, queue);
-  } else if (const PageMaps maps = map_pages(arguments.cache, run.has_one_page_items); maps.box_rows == 0) {
-    launch_with<kDType, kDim, Feed::rows, true>(run, maps, queue);
-  } else if (edits_scores(arguments, arguments.scale)) {
-    launch_with<kDType, kDim, Feed::boxes, true>(run, maps, queue);
-  } else {
-    launch_with<kDType, kDim, Feed::boxes, false>(run, maps, queue);
+    return "float8";
   }
+  const PageMaps maps = map_pages(arguments.cache, run.has_one_page_items);
+  if (maps.box_rows == 0) {
+    launch_with<kDType, kDim, Feed::rows, true>(run, maps, queue);
+    return "gather";
+  }
+  if (edits_scores(arguments, arguments.scale)) {
+    launch_with<kDType, kDim, Feed::boxes, true>(run, maps, queue);
+    return "tma+softcap+mask";
+  }
+  launch_with<kDType, kDim, Feed::boxes, false>(run, maps, queue);
+  return "tma";
 }
 
 }  // namespace cascadekv::cuda::hopper

@@ -39,7 +39,7 @@ __device__ __forceinline__ void dispatch_tasks(const Run& run, Shared& shared) {
       continue;
     }
     wait_for_earlier_kernels();
-    index = gridDim.x + atomicAdd(&run.header->tasks_drawn, count);
+    index = gridDim.x + atomicAdd(&run.counters->tasks_drawn, count);
     drawn_end = index + count;
   }
   shared.assignments[at.slot].groups = Assignment::kNobody;
@@ -48,9 +48,9 @@ __device__ __forceinline__ void dispatch_tasks(const Run& run, Shared& shared) {
   wait_for_earlier_kernels();  // The next kernel waits for this one alone, even if it had no task.
   if (!has_queue) return;
   __threadfence();
-  if (atomicInc(&run.header->blocks_done, gridDim.x - 1) == gridDim.x - 1) {
+  if (atomicInc(&run.counters->blocks_done, gridDim.x - 1) == gridDim.x - 1) {
     __threadfence();
-    atomicExch(&run.header->tasks_drawn, 0);
+    atomicExch(&run.counters->tasks_drawn, 0);
   }
 }
 

@@ -187,7 +187,7 @@ void launch_with(const Run& run, int tile_rows, const Queue& queue) {
 
 }  // namespace
 
-void attend(const Run& run, int tile_rows, const Queue& queue) {
+std::string_view attend(const Run& run, int tile_rows, const Queue& queue) {
   const auto launch_for = [&](auto dtype) {
     if (run.arguments.cache.qk_dim <= kChunk) {
       launch_with<dtype(), 1>(run, tile_rows, queue);
@@ -200,6 +200,7 @@ void attend(const Run& run, int tile_rows, const Queue& queue) {
   } else {
     with_dtype(run.arguments.cache.dtype, launch_for);
   }
+  return run.arguments.cache.qk_dim <= kChunk ? "dim128" : "dim512";
 }
 
 }  // namespace cascadekv::cuda::general
