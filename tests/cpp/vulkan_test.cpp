@@ -17,6 +17,7 @@
 
 #include "backends/vulkan/gpu.h"
 #include "backends/vulkan/launches.h"
+#include "backends/vulkan/operations.h"
 #include "plan/planner.h"
 #include "support/accuracy.h"
 #include "support/device_test.h"
@@ -103,7 +104,7 @@ TEST_P(Vulkan, AnArrayPastTheAllocationLimitIsRefusedByName) {
 }
 
 TEST_P(Vulkan, ATaskOfSeveralLegsKeepsItsState) {
-  const int32_t leg = vulkan::choose_kernel(card(), {8, 2, 64, DType::float16, DType::float16}).leg_keys;
+  const int32_t leg = vulkan::choose_kernel(card(), {8, 2, 64, 64, DType::float16, DType::float16}).leg_keys;
   Scenario scenario = shared_prefix(0, {2 * leg + 5, leg, 7, leg + 1}, 2, 16, random);
   scenario.options = {.causal = true, .num_splits = 1};
   const Problem problem = Problem::normal(scenario, kHeads, random);
@@ -166,6 +167,25 @@ TEST_P(Vulkan, ASmallCallOnAnIdleDeviceStartsWithoutAWait) {
   gpu.queue.dispatch(small);
   EXPECT_EQ(submissions, 3) << "after a pause";
   gpu.queue.finish();
+}
+
+TEST_P(Vulkan, ASlotOutsideTheCacheIsReportedOnce) {
+  Gpu& gpu = spare_gpu();
+  const std::shared_ptr<void> memory = gpu.memory.allocate(1024);
+  const auto at = [&](size_t offset) { return static_cast<char*>(memory.get()) + offset; };
+  const auto reported_after = [&](int64_t slot) {
+    gpu.upload(at(0), &slot, sizeof(slot));
+    const PagesView pages{at(256), 16, 4, 4};
+    const RowsView token{.data = at(512)};
+    vulkan::append(gpu, {{pages, pages, 2, 4, 1, 4, 4}, token, token, {at(0), true}, 1});
+    gpu.queue.finish();
+    return gpu.take_bad_slot();
+  };
+  for (const int64_t slot : {0, 7, -1}) EXPECT_EQ(reported_after(slot), std::nullopt);
+  for (const int64_t slot : {int64_t{8}, int64_t{-2}, int64_t{1} << 40U, INT64_MIN}) {
+    EXPECT_EQ(reported_after(slot), slot);
+    EXPECT_EQ(gpu.take_bad_slot(), std::nullopt);
+  }
 }
 
 TEST_P(Vulkan, ALostDeviceIsAnErrorFromThenOn) {

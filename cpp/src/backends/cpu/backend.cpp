@@ -2,6 +2,7 @@
 #include <new>
 
 #include "backends/cpu/append.h"
+#include "backends/cpu/copy_pages.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/executor.h"
 #include "backends/cpu/merge.h"
@@ -32,6 +33,11 @@ class CpuBackend final : public Backend {
   void append(const AppendArguments& arguments, Stream /*stream*/) override {
     cpu::append(chosen_kernels(), arguments);
   }
+  void copy_pages(const PageCopyArguments& arguments, Stream /*stream*/) override {
+    cpu::copy_pages(arguments);
+  }
+  /// Slots are host memory here, so the api layer has checked them.
+  std::optional<int64_t> take_bad_slot() override { return std::nullopt; }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};

@@ -48,11 +48,25 @@ double serial_time(const Schedule& schedule, const MachineModel& model) {
   return time * schedule.slicing.count;
 }
 
+void run_in_stages(AttendKernel kernel, const Run& run, Task task) {
+  const int32_t key_end = task.item.key_end;
+  if (key_end - task.item.key_begin <= kStageKeys) {
+    kernel(run, task);
+    return;
+  }
+  StagedSums sums(run.partials.dim);
+  for (; task.item.key_begin < key_end; task.item.key_begin = task.item.key_end) {
+    task.item.key_end = std::min(key_end, task.item.key_begin + kStageKeys);
+    kernel({run.arguments, run.schedule, run.partials, &sums, task.item.key_end == key_end}, task);
+  }
+}
+
 class CpuExecutor final : public Executor {
  public:
   CpuExecutor(const Kernels& kernels, const Heads& heads) : kernels_(kernels), heads_(heads) {}
 
   [[nodiscard]] MachineModel model() const override { return machine_model(kernels_, heads_); }
+  [[nodiscard]] std::string_view kernel() const override { return kernels_.name; }
 
   void load(Schedule schedule, Stream /*stream*/) override {
     if (const int64_t floats = Partials::floats_for(schedule.slots, heads_); floats > workspace_floats_) {
@@ -71,9 +85,9 @@ class CpuExecutor final : public Executor {
     const auto run_task = [&](int64_t index) {
       const Task task = run.schedule.task(static_cast<int32_t>(index));
       if (!streams(task.item)) {
-        kernels_.attend_wide(run, task);
+        run_in_stages(kernels_.attend_wide, run, task);
       } else if (task.slice.first_head == 0) {
-        kernels_.attend_streaming(run, task.item);
+        run_in_stages(kernels_.attend_streaming, run, task);
       }
     };
     if (is_small_ || (schedule_.items.size() == 1 && streams(schedule_.items[0]))) {

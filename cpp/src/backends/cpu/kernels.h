@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cpu/elements.h"
+#include "backends/cpu/staged_sums.h"
 #include "contract/arguments.h"
 #include "contract/partials.h"
 
@@ -20,6 +21,8 @@ struct Run {
   const AttendArguments& arguments;
   ScheduleView schedule;
   Partials partials;
+  StagedSums* stages = nullptr;  ///< Only while a long item runs in stages.
+  bool is_last_stage = true;
 };
 
 /// What attend_wide takes one core, in nanoseconds, with the keys in cache.
@@ -30,13 +33,14 @@ struct WideCost {
   double per_row;
 };
 
+using AttendKernel = void (*)(const Run& run, const Task& task);
+
 struct Kernels {
   std::string_view name;
   int32_t lanes;  ///< Floats in a vector.
 
-  /// One item, for every head slice.
-  void (*attend_streaming)(const Run& run, const WorkItem& item);
-  void (*attend_wide)(const Run& run, const Task& task);
+  AttendKernel attend_streaming;  ///< Runs the task's item for every head slice, not only the task's own.
+  AttendKernel attend_wide;
   WideCost (*wide_cost)(const Heads& heads);
 
   /// target[i] += weight * source[i]

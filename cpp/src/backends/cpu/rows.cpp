@@ -80,6 +80,8 @@ std::span<const char> destination_of(const Run& run, const WorkItem& item, const
 
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,
                 WeightedSum sum) {
+  if (run.stages != nullptr) sum = run.stages->add(row.query.row, row.head, sum);
+  if (!run.is_last_stage) return;
   const Partials& partials = run.partials;
   sum.scale *= run.arguments.cache.v_scale[row.kv_head];
   if (row.query.first_slot == TileQuery::kFinal) {

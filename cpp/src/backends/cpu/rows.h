@@ -65,14 +65,6 @@ inline bool needs_edit(const AttendArguments& arguments, const TileQuery& query,
 void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock block, float* scores,
                  int32_t stride);
 
-/// Values weighted by 2^(score - shift), whose weights add up to `total`.
-struct WeightedSum {
-  const float* values;
-  float shift;
-  float total;
-  float scale = 1;  ///< Of the values.
-};
-
 /// The bytes that finish_row will write, but for the LSE.
 std::span<const char> destination_of(const Run& run, const WorkItem& item, const Row& row);
 

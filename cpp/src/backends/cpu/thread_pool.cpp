@@ -197,12 +197,8 @@ struct Pool {
 /// Never destroyed: a thread may still be in a call when the process exits.
 Pool& pool() {
   static Pool* const instance = [] {
-    pthread_atfork([] { pool().turn.lock(); }, [] { pool().turn.unlock(); },
-                   [] {
-                     // The child has none of the helper threads, so it cannot join them.
-                     [[maybe_unused]] const Helpers* abandoned = pool().helpers.release();
-                     pool().turn.unlock();
-                   });
+    // A forked child has none of the parent's other threads, so it cannot join them or wait for their lock.
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool{{}, pool().threads.load(), {}}; });
     return new Pool;
   }();
   return *instance;

@@ -74,12 +74,21 @@ struct AppendBlock {
   RowsView k;
   RowsView v;
   IndexView slots;
+  int64_t* bad_slot;
   int64_t pages;
   int32_t page_size;
   int32_t kv_heads;
   int32_t dim;
   int32_t cache_dtype;
   uint32_t groups_per_token;
+};
+
+struct CopyPagesUniforms {
+  const PageArrays* arrays;
+  const PageCopy* copies;
+  uint32_t copy_count;
+  uint32_t chunks_per_page;
+  int32_t chunk_bytes;
 };
 
 template <typename Arguments>

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -53,6 +54,13 @@ class VulkanBackend final : public Backend {
   void append(const AppendArguments& arguments, Stream /*stream*/) override {
     vulkan::append(gpu(), arguments);
   }
+  void copy_pages(const PageCopyArguments& arguments, Stream /*stream*/) override {
+    vulkan::copy_pages(gpu(), arguments);
+  }
+  std::optional<int64_t> take_bad_slot() override {
+    Gpu* opened = gpu_;
+    return opened == nullptr || is_forked() ? std::nullopt : opened->take_bad_slot();
+  }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override { return gpu().memory.allocate(bytes); }
   void copy(void* destination, const void* source, std::size_t bytes) override {
@@ -74,8 +82,8 @@ class VulkanBackend final : public Backend {
   Gpu& gpu() {
     check_not_forked();
     const std::scoped_lock lock(mutex_);
-    if (!gpu_) {
-      gpu_ = std::make_unique<Gpu>(card_);
+    if (gpu_ == nullptr) {
+      gpu_ = new Gpu(card_);
       static FinishAtExit at_exit;
       at_exit.add(*gpu_);
     }
@@ -85,7 +93,7 @@ class VulkanBackend final : public Backend {
   int index_;
   const Card& card_;
   std::mutex mutex_;
-  std::unique_ptr<Gpu> gpu_;
+  std::atomic<Gpu*> gpu_ = nullptr;  // Never destroyed, like this object.
 };
 
 }  // namespace

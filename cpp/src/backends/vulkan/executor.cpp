@@ -2,30 +2,11 @@
 
 #include "backends/vulkan/launches.h"
 #include "backends/vulkan/operations.h"
+#include "backends/vulkan/tables.h"
 #include "contract/partials.h"
 
 namespace cascadekv::vulkan {
 namespace {
-
-constexpr size_t kAlignment = 256;
-
-/// A schedule's tables, end to end.
-class Tables {
- public:
-  /// Returns their offset.
-  template <typename Entry>
-  size_t add(const std::vector<Entry>& entries) {
-    const size_t offset = bytes_.size();
-    const std::span<const std::byte> added = std::as_bytes(std::span(entries));
-    bytes_.insert(bytes_.end(), added.begin(), added.end());
-    bytes_.resize(round_up(bytes_.size(), kAlignment));
-    return offset;
-  }
-  [[nodiscard]] const std::vector<std::byte>& bytes() const { return bytes_; }
-
- private:
-  std::vector<std::byte> bytes_;
-};
 
 class VulkanExecutor final : public Executor {
  public:
@@ -33,6 +14,7 @@ class VulkanExecutor final : public Executor {
       : gpu_(gpu), heads_(heads), kernel_(choose_kernel(gpu.card, heads)) {}
 
   [[nodiscard]] MachineModel model() const override { return kernel_.model; }
+  [[nodiscard]] std::string_view kernel() const override { return kernel_.family; }
 
   void load(Schedule schedule, Stream /*stream*/) override {
     check_not_forked();
@@ -42,7 +24,7 @@ class VulkanExecutor final : public Executor {
     const size_t queries = tables.add(schedule.queries);
     const size_t pages = tables.add(schedule.pages);
     const size_t merges = tables.add(schedule.merges);
-    const size_t carry = tables.bytes().size();
+    const size_t carry = tables.size();
     const size_t workspace = carry + launches.carry_bytes;
     const size_t end = workspace + Partials::floats_for(schedule.slots, heads_) * sizeof(float) + 1;
 
@@ -50,7 +32,7 @@ class VulkanExecutor final : public Executor {
     const bool fits = end <= capacity_;
     const size_t capacity = fits ? capacity_ : end + std::min(capacity_, end) / 2;
     std::shared_ptr<void> memory = fits ? memory_ : gpu_.memory.allocate(capacity);
-    gpu_.upload(memory.get(), tables.bytes().data(), tables.bytes().size());
+    gpu_.upload(memory.get(), tables.data(), tables.size());
 
     memory_ = std::move(memory);
     capacity_ = capacity;

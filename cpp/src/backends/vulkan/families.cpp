@@ -11,6 +11,8 @@ namespace {
 
 constexpr int32_t kMaxMatrixDim = 256;
 constexpr int32_t kSubgroups = 4;
+/// The legs of a task are added in float32, which loses up to a relative 2e-5 over this many.
+constexpr int32_t kMostLegs = 512;
 
 MachineModel model_without_tiles(const Card& card, int32_t groups_per_core, int32_t key_step) {
   return {.workers = card.cores * (card.is_software() ? 1 : groups_per_core),
@@ -28,7 +30,11 @@ double slowness_of(const Card& card) {
 
 Kernel portable_kernel(const Card& card, const Heads& heads) {
   const auto padded = static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(heads.qk_dim, 64)));
-  Kernel kernel{shaders::attend_portable, model_without_tiles(card, 4, kPortableThreads), {}, 2048};
+  Kernel kernel{"portable",
+                shaders::attend_portable,
+                model_without_tiles(card, 4, kPortableThreads),
+                {},
+                padded > 256 ? 1024 : 2048};
   for (const int32_t rows : {4, 8, 16}) {
     if (card.is_software() && rows != 8) continue;  // Each pipeline takes it seconds to compile.
     const auto shared_bytes = static_cast<uint32_t>(rows * (4 * padded + 4 * kPortableThreads + 128) + 1024);
@@ -81,7 +87,8 @@ std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
   }
   if (shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) return std::nullopt;
 
-  Kernel kernel{heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16,
+  Kernel kernel{"cooperative",
+                heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16,
                 model_without_tiles(card, 2, variant.step_keys),
                 {},
                 matrix_leg_keys(card)};
@@ -125,7 +132,9 @@ Variant Kernel::variant_for(size_t tile_class, const AttendArguments& arguments)
 Kernel choose_kernel(const Card& card, const Heads& heads) {
   const std::string family = forced_or_first("CASCADEKV_VULKAN_KERNELS", card.name, families_of(card));
   std::optional<Kernel> kernel = family == "cooperative" ? cooperative_kernel(card, heads) : std::nullopt;
-  return kernel ? std::move(*kernel) : portable_kernel(card, heads);
+  if (!kernel) kernel = portable_kernel(card, heads);
+  kernel->model.max_item_keys = kMostLegs * kernel->leg_keys;
+  return std::move(*kernel);
 }
 
 }  // namespace cascadekv::vulkan

@@ -14,6 +14,7 @@ namespace cascadekv::vulkan {
 std::vector<std::string> families_of(const Card& card);
 
 struct Kernel {
+  std::string_view family;
   Shader shader;
   MachineModel model;
   std::vector<Variant> variants;  ///< For each of the model's tile classes.

@@ -15,6 +15,8 @@ namespace {
 constexpr size_t kChunkBytes = size_t{8} << 20U;
 /// Less than this is quicker to copy than to import.
 constexpr size_t kSmallestImport = size_t{64} << 10U;
+/// Slot -1 means "skip this token", so it is never reported.
+constexpr int64_t kNoBadSlot = -1;
 
 /// NVIDIA's driver refuses to import other memory, such as a shared file's, and after one refusal it fails
 /// every allocation. So it must not be asked.
@@ -41,7 +43,10 @@ Gpu::Gpu(const Card& opened)
       pipelines(card, driver),
       queue(card, driver, pipelines),
       memory(card, driver, queue, Use::arrays),
-      staging_(card, driver, queue, Use::staging) {}
+      staging_(card, driver, queue, Use::staging),
+      bad_slot_(card, driver, Use::staging, sizeof(int64_t)) {
+  bad_slot() = kNoBadSlot;
+}
 
 void Gpu::upload(void* destination, const void* source, size_t bytes) {
   if (bytes == 0) return;
@@ -92,6 +97,18 @@ std::shared_ptr<void> Gpu::import_host(void* host, size_t bytes) {
       Block::import_host(card, driver, static_cast<std::byte*>(host) - skipped, covered);
   if (!block) return nullptr;
   return {std::bit_cast<void*>(block->address() + skipped), [this, block](void*) { queue.try_to_finish(); }};
+}
+
+int64_t* Gpu::bad_slot_address() const { return std::bit_cast<int64_t*>(bad_slot_.address()); }
+
+std::optional<int64_t> Gpu::take_bad_slot() {
+  if (bad_slot().load(std::memory_order_relaxed) == kNoBadSlot) return std::nullopt;
+  const int64_t slot = bad_slot().exchange(kNoBadSlot);
+  return slot == kNoBadSlot ? std::nullopt : std::optional(slot);
+}
+
+std::atomic_ref<int64_t> Gpu::bad_slot() const {
+  return std::atomic_ref(*reinterpret_cast<int64_t*>(bad_slot_.mapped()));
 }
 
 }  // namespace cascadekv::vulkan

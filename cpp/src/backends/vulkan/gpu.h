@@ -1,6 +1,9 @@
 // An open device, and the copies between it and the host.
 #pragma once
 
+#include <atomic>
+#include <optional>
+
 #include "backends/vulkan/heap.h"
 
 namespace cascadekv::vulkan {
@@ -16,6 +19,11 @@ class Gpu {
   /// As Backend::import_host. Releasing the memory waits for the device.
   std::shared_ptr<void> import_host(void* host, size_t bytes);
 
+  /// The device address at which the append shader reports a slot outside the cache.
+  [[nodiscard]] int64_t* bad_slot_address() const;
+  /// As Backend::take_bad_slot.
+  std::optional<int64_t> take_bad_slot();
+
   const Card& card;
   Driver driver;
   Pipelines pipelines;
@@ -23,7 +31,10 @@ class Gpu {
   Heap memory;
 
  private:
+  [[nodiscard]] std::atomic_ref<int64_t> bad_slot() const;
+
   Heap staging_;
+  Block bad_slot_;
 };
 
 }  // namespace cascadekv::vulkan

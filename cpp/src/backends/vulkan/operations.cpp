@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "backends/vulkan/tables.h"
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
 namespace cascadekv::vulkan {
 namespace {
 
+constexpr int32_t kCopyChunkBytes = 16 << 10;
 constexpr int32_t kMostWays = 32;
 constexpr int32_t kInvariantWays = 4;
 constexpr int32_t kSetsInFlight = 4;
@@ -106,6 +108,7 @@ void append(Gpu& gpu, const AppendArguments& arguments) {
                           .k = arguments.k,
                           .v = arguments.v,
                           .slots = arguments.slots,
+                          .bad_slot = gpu.bad_slot_address(),
                           .pages = cache.pages,
                           .page_size = static_cast<int32_t>(cache.page_size),
                           .kv_heads = cache.kv_heads,
@@ -116,6 +119,26 @@ void append(Gpu& gpu, const AppendArguments& arguments) {
   std::vector<Dispatch> dispatches;
   add_streaming(gpu.card, gpu.pipelines.get(shaders::append, variant), bytes_of(block),
                 groups_per_token * arguments.tokens, 4 * 16.0 * kPortableThreads, dispatches);
+  gpu.queue.dispatch(dispatches);
+}
+
+void copy_pages(Gpu& gpu, const PageCopyArguments& arguments) {
+  Tables tables;
+  const size_t arrays = tables.add(arguments.arrays);
+  const size_t copies = tables.add(arguments.copies);
+  const std::shared_ptr<void> memory = gpu.memory.allocate(tables.size());
+  const int64_t page_bytes = std::ranges::max(arguments.arrays, {}, &PageArrays::page_bytes).page_bytes;
+  const auto chunks_per_page = ceil_div<int64_t>(page_bytes, kCopyChunkBytes);
+  const CopyPagesUniforms uniforms{.arrays = address_at<PageArrays>(memory, arrays),
+                                   .copies = address_at<PageCopy>(memory, copies),
+                                   .copy_count = static_cast<uint32_t>(arguments.copies.size()),
+                                   .chunks_per_page = static_cast<uint32_t>(chunks_per_page),
+                                   .chunk_bytes = kCopyChunkBytes};
+  std::vector<Dispatch> dispatches;
+  add_streaming(gpu.card, gpu.pipelines.get(shaders::copy_pages, {}), bytes_of(uniforms),
+                chunks_per_page * std::ssize(arguments.copies) * std::ssize(arguments.arrays),
+                2.0 * std::min<int64_t>(page_bytes, kCopyChunkBytes), dispatches);
+  gpu.upload(memory.get(), tables.data(), tables.size());
   gpu.queue.dispatch(dispatches);
 }
 

@@ -15,5 +15,6 @@ void add_merge(Gpu& gpu, const MergeArguments& arguments, MergeBlock& block,
 void merge(Gpu& gpu, const MergeArguments& arguments);
 void merge_pair(Gpu& gpu, const MergePairArguments& arguments);
 void append(Gpu& gpu, const AppendArguments& arguments);
+void copy_pages(Gpu& gpu, const PageCopyArguments& arguments);
 
 }  // namespace cascadekv::vulkan

@@ -15,6 +15,7 @@ Spirv append();
 Spirv attend_bfloat16();
 Spirv attend_float16();
 Spirv attend_portable();
+Spirv copy_pages();
 Spirv merge();
 Spirv merge_pair();
 

@@ -10,13 +10,13 @@ template <typename Isa>
 struct KernelTable {
   using Math = VectorMath<Isa>;
 
-  static void attend_streaming(const Run& run, const WorkItem& item) {
+  static void attend_streaming(const Run& run, const Task& task) {
     // Heads that are stored together are read together.
     const CacheView& cache = run.arguments.cache;
     const int32_t heads = cache.k.head_stride < cache.k.slot_stride ? cache.kv_heads : 1;
     Math::with_cache_element(cache.dtype, [&]<typename Element>(Element) {
       for (int32_t first = 0; first < cache.kv_heads; first += heads) {
-        StreamingAttention<Isa, Element>(run, item, first, heads).attend(kKernels);
+        StreamingAttention<Isa, Element>(run, task.item, first, heads).attend(kKernels);
       }
     });
   }

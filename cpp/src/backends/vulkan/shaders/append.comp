@@ -11,6 +11,7 @@ layout(binding = 0, scalar) uniform Arguments {
   RowsView k;
   RowsView v;
   IndexView slots;
+  uint64_t bad_slot;  // Host-visible: where a slot outside the cache is reported.
   int64_t pages;
   int page_size;
   int kv_heads;
@@ -19,6 +20,10 @@ layout(binding = 0, scalar) uniform Arguments {
   uint groups_per_token;
 }
 arguments;
+
+layout(buffer_reference, buffer_reference_align = 8) writeonly buffer BadSlot { int64_t slot; };
+
+const int kSkippedSlot = -1;
 
 // A GPU's division may be off by a few units, which would move a value that lies on a float8 tie. The
 // remainder of the mantissas is small, so arithmetic that wraps finds it exactly.
@@ -62,9 +67,12 @@ void main() {
   const int head = int(index / quads_per_head);
   const int quad = int(index % quads_per_head);
   const int64_t position = index_at(arguments.slots, token);
-  if (position < 0 || head >= arguments.kv_heads) return;
+  if (position == kSkippedSlot || head >= arguments.kv_heads) return;
   const int64_t page = position / arguments.page_size;
-  if (page >= arguments.pages) return;
+  if (position < 0 || page >= arguments.pages) {
+    if (index == 0) BadSlot(arguments.bad_slot).slot = position;
+    return;
+  }
   const int slot = int(position - page * arguments.page_size);
   store(arguments.k_pages, arguments.k_scale, arguments.k, token, page, slot, head, quad);
   store(arguments.v_pages, arguments.v_scale, arguments.v, token, page, slot, head, quad);
