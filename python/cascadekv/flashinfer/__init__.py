@@ -1,8 +1,10 @@
 """FlashInfer 0.7.8's attention calls on cascadekv's kernels: `import cascadekv.flashinfer as flashinfer`.
 
-Arrays are torch tensors, on the CPU or CUDA. An LSE has base 2, and `window_left` counts the keys before a
+Arrays are torch tensors, on the CPU or CUDA. LSEs are in base 2, and `window_left` counts the keys before a
 query's own. An option that would change the result is honoured, or raises `NotImplementedError`. One that
 only picks or tunes a FlashInfer kernel has no effect.
+
+A `PagedCache` is one tensor `[pages, 2, ...]`, or a pair of tensors for K and V.
 """
 
 try:

@@ -1,23 +1,31 @@
-"""FlashInfer's custom masks, as the library's `[rows, M]` over the last M keys of each request."""
+"""FlashInfer's custom masks, as cascadekv's `[rows, M]` over the last M keys of each request."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ._conventions import check_tensors
+from ._arguments import check_tensors
 
 
-def mask_of(
-    call: str, flags: Tensor | None, packed: Tensor | None, q_lens: Sequence[int], lengths: Sequence[int]
+def read_mask(
+    call: str,
+    custom_mask: Tensor | None,
+    packed_custom_mask: Tensor | None,
+    q_lens: Sequence[int],
+    lengths: Sequence[int],
 ) -> Tensor | None:
-    """From each request's `[queries, keys]` in turn: flags, or else bits that start a new byte for each."""
+    """Both forms hold each request's `[queries, keys]` in turn. A packed one starts each at a new byte."""
     sizes = [queries * keys for queries, keys in zip(q_lens, lengths, strict=True)]
-    if packed is not None:
-        parts = _split(call, "packed_custom_mask", packed, torch.uint8, [-(-size // 8) for size in sizes])
+    if packed_custom_mask is not None:
+        parts = _split(call, "packed_custom_mask", packed_custom_mask, [-(-size // 8) for size in sizes])
+        if packed_custom_mask.dtype != torch.uint8:
+            raise TypeError(
+                f"{call}: packed_custom_mask has dtype {packed_custom_mask.dtype}, expected torch.uint8"
+            )
         parts = [_unpacked(part)[:size] for part, size in zip(parts, sizes, strict=True)]
-    elif flags is not None:
-        parts = _split(call, "custom_mask", flags, torch.bool, sizes)
+    elif custom_mask is not None:
+        parts = _split(call, "custom_mask", as_flags(call, "custom_mask", custom_mask), sizes)
     else:
         return None
     if len(parts) <= 1:
@@ -29,19 +37,28 @@ def mask_of(
     return mask
 
 
-def trimmed(mask: Tensor) -> Tensor:
-    """Without the leading columns that hide nothing, which for a speculative tree are nearly all."""
-    hiding = (~mask.all(0)).nonzero()
-    return mask[:, int(hiding[0]) if len(hiding) else mask.shape[1] :].contiguous()
-
-
-def _split(call: str, name: str, mask: Tensor, dtype: torch.dtype, sizes: list[int]) -> list[Tensor]:
+def as_flags(call: str, name: str, mask: Tensor) -> Tensor:
+    """FlashInfer takes any nonzero element as True, which would turn an additive mask into its opposite."""
     check_tensors(call, **{name: mask})
-    if mask.dtype != dtype:
-        raise TypeError(f"{call}: {name} has dtype {mask.dtype}, expected {dtype}")
-    if mask.numel() != sum(sizes):
-        raise ValueError(f"{call}: {name} has {mask.numel()} elements, expected {sum(sizes)}")
-    return list(torch.split(mask.contiguous().view(-1), sizes))
+    if mask.is_floating_point() and (mask < 0).any():
+        raise ValueError(f"{call}: {name} has negative values like an additive mask, expected ones and zeros")
+    return mask.bool()
+
+
+def trimmed_copy(mask: Tensor, device: torch.device) -> Tensor:
+    """Leaves out the leading columns that hide nothing, which for a speculative tree are nearly all."""
+    hiding = (~mask.all(0)).nonzero()
+    first = int(hiding[0]) if len(hiding) else mask.shape[1]
+    return mask[:, first:].to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _split(call: str, name: str, mask: Tensor, sizes: list[int]) -> list[Tensor]:
+    """A flat mask may be the start of a longer buffer."""
+    check_tensors(call, **{name: mask})
+    total = sum(sizes)
+    if mask.numel() < total or (mask.numel() > total and mask.ndim != 1):
+        raise ValueError(f"{call}: {name} has {mask.numel()} elements, expected {total}")
+    return list(torch.split(mask.contiguous().view(-1)[:total], sizes))
 
 
 def _unpacked(packed: Tensor) -> Tensor:

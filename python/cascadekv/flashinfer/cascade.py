@@ -3,62 +3,64 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from .. import _merge
-from .._attention import attention
-from .._cache.checks import integer
-from .._tables import Level, PageTable
-from ..typing import Capacity, DTypeLike, State
-from ._conventions import (
-    DTypes,
-    PagedCache,
-    Scoring,
-    check_encoding,
-    check_tensors,
-    dtypes_of,
-    split_cache,
-    window_of,
-)
-from ._wrapper import Counts, Geometry, GraphBuffers, Plans, Rules, Step, Wrapper, host_table, query_counts
+import cascadekv
+from cascadekv import Capacity, Level, State
+from cascadekv.typing import DTypeLike
+
+from ._arguments import Heads, PagedCache, check_tensors, integer, read_dtypes, read_heads, real, split_cache
+from ._masks import as_flags
+from ._options import Options, attend, attend_dense, read_options
+from ._plans import Plans, Step
+from ._tables import GraphBuffers, HostIntegers, Pages, read_pages, read_q_lens
+from ._wrapper import Wrapper
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
+    """Merges two states: outputs `[rows, heads, dim]` with base-2 LSEs `[rows, heads]`."""
     check_tensors("merge_state", s_a=s_a, s_b=s_b)
-    return _merge.merge_state(v_a, s_a.float(), v_b, s_b.float(), lse_base="2")
+    return cascadekv.merge_state(v_a, s_a.float(), v_b, s_b.float(), lse_base="2")
 
 
 def merge_state_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None = None
 ) -> None:
-    """`s` must be float32, since a converted copy would take the update with it."""
-    check_tensors("merge_state_in_place", s_other=s_other)
-    _merge.merge_state_in_place(v, s, v_other, s_other.float(), mask=mask, lse_base="2")
+    """Merges the other state into `v` and the float32 `s`, in the rows where `mask` `[rows]` is nonzero."""
+    call = "merge_state_in_place"
+    check_tensors(call, s_other=s_other)
+    flags = None if mask is None else as_flags(call, "mask", mask)
+    cascadekv.merge_state_in_place(v, s, v_other, s_other.float(), mask=flags, lse_base="2")
 
 
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """Merges many states for each row: `v` `[rows, sets, heads, dim]` with `s` `[rows, sets, heads]`."""
     check_tensors("merge_states", s=s)
-    return _merge.merge_states(v, s.float(), lse_base="2")
+    return cascadekv.merge_states(v, s.float(), lse_base="2")
 
 
-class _Merging(Wrapper):
-    def _state(
-        self, call: str, plans: Plans, rules: Rules, q: Tensor, cache: PagedCache, scoring: Scoring
-    ) -> State:
-        """In float32, so that the merged output is rounded once."""
-        assert plans.step is not None
-        run, pages = plans.under(plans.step, rules).run, split_cache(call, cache, self._layout)
-        state: State = scoring.attend(
-            call, run, q, *pages, layout=self._layout, return_lse=True, out_dtype="float32"
+class _MergingWrapper(Wrapper):
+    def _partial_state(self, call: str, plans: Plans, step: Step, q: Tensor, cache: PagedCache) -> State:
+        """The state over one part of the keys. It is float32, so that the merged output is rounded once."""
+        check_tensors(call, q=q)
+        k, v = split_cache(call, cache, self._layout)
+        state = State(
+            self._allocate(q, q.shape, torch.float32), self._allocate(q, q.shape[:-1], torch.float32)
+        )
+        run = plans.get(step).run
+        attend(
+            call, run, q, k, v, step.options, layout=self._layout, out=state, return_lse=True, lse_base="2"
         )
         return state
 
 
-class MultiLevelCascadeAttentionWrapper(_Merging):
+class MultiLevelCascadeAttentionWrapper(_MergingWrapper):
     """Levels of pages from root to leaves, each with its own grouping of the rows of `q`.
 
     Levels that form a tree run as one plan. FlashInfer applies `causal` to the last level alone and a window
-    to each level apart. Where that differs from positions across levels, the levels run apart and are merged.
+    to each level separately. Where one plan would give another result, each level runs alone and the states
+    are merged.
     """
 
     def __init__(
@@ -74,7 +76,9 @@ class MultiLevelCascadeAttentionWrapper(_Merging):
     ) -> None:
         super().__init__(float_workspace_buffer, kv_layout)
         self._levels = integer(self._name, "num_levels", num_levels, 1)
-        self._upper_plans: list[Plans] = []  # Empty if `_plans` covers every level, and not just the last.
+        #: If the levels run separately, the plans of all but the last, whose plans are `_plans`.
+        self._upper_plans: list[Plans] = []
+        self._zeroes_output = bool(use_cuda_graph)
         if use_cuda_graph:
             arrays = {
                 "qo_indptr_buf_arr": qo_indptr_buf_arr,
@@ -106,9 +110,12 @@ class MultiLevelCascadeAttentionWrapper(_Merging):
         q_data_type: DTypeLike = "float16",
         kv_data_type: DTypeLike | None = None,
     ) -> None:
-        """Once for each step. The tables are read now, which waits for the device if they are on it."""
+        """Plans one step. It copies the tables to the host, which waits for the GPU if they are on it."""
         call = f"{self._name}.plan"
-        check_encoding(call, pos_encoding_mode)
+        heads = read_heads(
+            call, num_qo_heads, num_kv_heads, head_dim, read_dtypes(call, q_data_type, kv_data_type)
+        )
+        options = read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal)
         given = self._by_level(
             call,
             qo_indptr_arr=qo_indptr_arr,
@@ -116,38 +123,38 @@ class MultiLevelCascadeAttentionWrapper(_Merging):
             paged_kv_indices_arr=paged_kv_indices_arr,
             paged_kv_last_page_len=paged_kv_last_page_len,
         )
-        tables = [host_table(call, indptr, indices, last, page_size) for _, indptr, indices, last in given]
-        q_lens = [query_counts(call, level[0], table) for level, table in zip(given, tables, strict=True)]
+        pages = [read_pages(call, indptr, indices, last, page_size) for _, indptr, indices, last in given]
+        q_lens = [
+            read_q_lens(call, level[0], len(own.lengths)) for level, own in zip(given, pages, strict=True)
+        ]
         if len(rows := {int(counts.sum()) for counts in q_lens}) != 1:
             raise ValueError(
                 f"{call}: the levels of qo_indptr_arr end at {sorted(rows)}, expected one number"
             )
         for buffers, level in zip(self._buffers, given, strict=False):
             buffers.check(call, level)
-        rules = Rules(dtypes_of(call, q_data_type, kv_data_type), causal, window_of(window_left))
-        geometry = Geometry(num_qo_heads, num_kv_heads, head_dim, page_size)
-        leaves = Step(tables[-1], q_lens[-1], geometry, rules, Scoring(sm_scale, logits_soft_cap))
-        self._load(call, leaves, tables, q_lens)
+        self._load(call, pages, q_lens, heads, options)
         for buffers, level in zip(self._buffers, given, strict=False):
             buffers.fill(level)
 
     def run(self, q: Tensor, paged_kv_cache: PagedCache) -> Tensor:
-        """Once for each layer."""
+        """Runs the planned step on one layer."""
         call = f"{self._name}.run"
+        step = self._planned(call)
         if not self._upper_plans:
-            out: Tensor = self._attend(call, q, paged_kv_cache)
+            out: Tensor = self._attend(call, step, q, paged_kv_cache)
             return out
-        step = self._step(call)
-        state = self._state(call, self._plans, step.rules, q, paged_kv_cache, step.scoring)
+        state = self._partial_state(call, self._plans, step, q, paged_kv_cache)
         for plans in self._upper_plans:
-            rules = step.rules._replace(causal=False)
-            _merge.merge_state_in_place(
-                *state, *self._state(call, plans, rules, q, paged_kv_cache, step.scoring)
-            )
-        return state.out.to(q.dtype)  # type: ignore[no-any-return]
+            assert plans.loaded is not None
+            merge_state_in_place(*state, *self._partial_state(call, plans, plans.loaded, q, paged_kv_cache))
+        merged: Tensor = state.out
+        return merged.to(q.dtype)
 
     begin_forward = plan
+    """The older name of `plan`."""
     forward = run
+    """The older name of `run`."""
 
     def _by_level(self, call: str, **arrays: Sequence[Tensor] | None) -> list[tuple[Tensor, ...]]:
         for name, array in arrays.items():
@@ -155,75 +162,91 @@ class MultiLevelCascadeAttentionWrapper(_Merging):
                 raise ValueError(f"{call}: {name} needs an entry for each of the {self._levels} levels")
         return list(zip(*arrays.values(), strict=True))
 
-    def _load(self, call: str, leaves: Step, tables: list[PageTable], q_lens: list[Counts]) -> None:
-        is_captured = bool(self._buffers) and self._plans.step is not None
-        tree = None if is_captured and self._upper_plans else _as_tree(tables, q_lens, leaves.rules)
-        if tree is None and is_captured and not self._upper_plans:
+    def _load(
+        self, call: str, pages: list[Pages], q_lens: list[HostIntegers], heads: Heads, options: Options
+    ) -> None:
+        # A CUDA graph replays the launches that it captured, so the first step decides how all are run.
+        is_decided = bool(self._buffers) and self._step is not None
+        tree = None if is_decided and self._upper_plans else _as_tree(pages, q_lens, options)
+        if tree is None and is_decided and not self._upper_plans:
             raise NotImplementedError(
-                f"{call}: with use_cuda_graph, levels that must run apart cannot follow ones that were a tree"
+                f"{call}: with use_cuda_graph, levels that must run separately cannot follow ones that were "
+                "a tree"
             )
-        rows = int(leaves.q_lens.sum())
-        capacities = [Capacity(buffers.requests, rows, buffers.entries) for buffers in self._buffers]
-        if tree is not None:
+        capacities = [buffers.capacity(int(q_lens[-1].sum())) for buffers in self._buffers]
+        if tree is None:
+            steps = [
+                Step(own.table(), counts, heads, options._replace(causal=options.causal and own is pages[-1]))
+                for own, counts in zip(pages, q_lens, strict=True)
+            ]
+            self._load_separately(call, steps, capacities)
+        else:
             entries = sum(capacity.table_entries for capacity in capacities)
             capacity = capacities[-1]._replace(table_entries=entries) if capacities else None
-            self._plans.load(leaves._replace(table=tree), capacity)
+            self._plans.load(call, Step(tree, q_lens[-1], heads, options), capacity)
             self._upper_plans = []
-            return
-        upper_plans = self._upper_plans or [Plans(self.device) for _ in tables[:-1]]
-        earlier_steps = [plans.step for plans in self._upper_plans]
+        self._step = self._plans.loaded
+
+    def _load_separately(self, call: str, steps: list[Step], capacities: list[Capacity]) -> None:
+        upper_plans = self._upper_plans or [Plans(self.device) for _ in steps[:-1]]
+        earlier_steps = [plans.loaded for plans in upper_plans]
         for depth, plans in enumerate([*upper_plans, self._plans]):
-            rules = leaves.rules._replace(causal=leaves.rules.causal and plans is self._plans)
-            step = leaves._replace(table=tables[depth], q_lens=q_lens[depth], rules=rules)
             try:
-                plans.load(step, capacities[depth] if capacities else None)
-            except Exception:  # The levels must not be left at different steps.
-                for loaded, earlier in zip(upper_plans[:depth], filter(None, earlier_steps), strict=False):
-                    loaded.load(earlier)
+                plans.load(call, steps[depth], capacities[depth] if capacities else None)
+            except BaseException:  # The levels must not be left at different steps.
+                for moved, earlier in zip(upper_plans[:depth], earlier_steps, strict=False):
+                    if earlier is not None:
+                        moved.load(call, earlier)
                 raise
         self._upper_plans = upper_plans
 
 
-def _as_tree(tables: list[PageTable], q_lens: list[Counts], rules: Rules) -> list[Level] | None:
-    """None if a node divides a request, or if the rules would act across levels."""
-    reaches_up = rules.window is not None or (rules.causal and (q_lens[-1] > tables[-1].lengths + 1).any())
-    if reaches_up and len(tables) > 1:
+def _as_tree(pages: list[Pages], q_lens: list[HostIntegers], options: Options) -> list[Level] | None:
+    """None if a node's rows end inside a request, or if `causal` or a window would span several levels."""
+    hides_upper_keys = options.causal and (q_lens[-1] > pages[-1].lengths + 1).any()
+    if len(pages) > 1 and (hides_upper_keys or options.window is not None):
         return None
-    ends, levels = np.cumsum([0, *q_lens[-1]]), []
-    for table, counts in zip(tables[:-1], q_lens, strict=False):
+    request_ends, levels = np.cumsum([0, *q_lens[-1]]), []
+    for own, counts in zip(pages[:-1], q_lens, strict=False):
         node_ends = np.cumsum(counts)
-        requests_before = np.searchsorted(ends, node_ends, side="right") - 1
-        if (ends[requests_before] != node_ends).any() or len(counts) == 0:
+        requests_before = np.searchsorted(request_ends, node_ends, side="right") - 1
+        if (request_ends[requests_before] != node_ends).any() or len(counts) == 0:
             return None
-        levels.append(Level(table, np.diff(requests_before, prepend=0)))
-    return [*levels, Level(tables[-1], np.ones_like(q_lens[-1]))]
+        levels.append(Level(own.table(), np.diff(requests_before, prepend=0)))
+    return [*levels, Level(pages[-1].table(), np.ones_like(q_lens[-1]))]
 
 
-class _SharedPrefix(_Merging):
+class _SharedPrefixWrapper(_MergingWrapper):
     """One dense prefix for all rows, then the pages of each request. It runs in the dtypes of the arrays."""
 
-    def _begin(self, table: PageTable, q_lens: Counts, geometry: Geometry, dtypes: DTypes) -> None:
-        """Only `forward` knows the rules, so those of the last one are the best guess."""
-        rules = Rules(dtypes) if self._plans.step is None else self._plans.step.rules
-        self._plans.load(Step(table, q_lens, geometry, rules, Scoring(None, None)))
+    def _begin(self, call: str, pages: Pages, q_lens: HostIntegers, heads: Heads) -> None:
+        """Only `forward` learns the dtypes and `causal`, so this plans for those of its last call."""
+        step = Step(pages.table(), q_lens, heads, Options())
+        if (last := self._step) is not None:
+            step = step._replace(heads=heads._replace(dtypes=last.heads.dtypes), options=last.options)
+        self._plans.load(call, step)
+        self._step = step
 
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, causal: bool, sm_scale: float | None
     ) -> Tensor:
-        call, scoring = f"{self._name}.forward", Scoring(sm_scale, None)
-        step = self._step(call)
+        call = f"{self._name}.forward"
+        step = self._planned(call)
         check_tensors(call, q=q)
-        rules = Rules(dtypes_of(call, q.dtype, split_cache(call, cache, self._layout)[0].dtype), bool(causal))
-        own = self._state(call, self._plans, rules, q, cache, scoring)
-        self._plans.step = step._replace(rules=rules)
-        shared = scoring.attend(
-            call, attention, q, k, v, layout=self._layout, return_lse=True, out_dtype="float32"
+        dtypes = read_dtypes(call, q.dtype, split_cache(call, cache, self._layout)[0].dtype)
+        options = Options(causal=bool(causal), scale=real(call, "sm_scale", sm_scale))
+        step = step._replace(heads=step.heads._replace(dtypes=dtypes), options=options)
+        state = self._partial_state(call, self._plans, step, q, cache)
+        prefix_state = attend_dense(
+            call, q, k, v, self._layout, options._replace(causal=False), out_dtype="float32", return_lse=True
         )
-        _merge.merge_state_in_place(*own, *shared)
-        return own.out.to(q.dtype)  # type: ignore[no-any-return]
+        merge_state_in_place(*state, *prefix_state)
+        self._step = step
+        out: Tensor = state.out.to(q.dtype)
+        return out
 
 
-class BatchDecodeWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
+class BatchDecodeWithSharedPrefixPagedKVCacheWrapper(_SharedPrefixWrapper):
     """Decoding after a dense prefix that all requests have in common."""
 
     def begin_forward(
@@ -237,16 +260,20 @@ class BatchDecodeWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
         page_size: int,
         data_type: DTypeLike = "float16",
     ) -> None:
+        """Plans one step, from the pages that follow the prefix."""
         call = f"{self._name}.begin_forward"
-        table = host_table(call, unique_kv_indptr, unique_kv_indices, unique_kv_last_page_len, page_size)
-        geometry = Geometry(num_qo_heads, num_kv_heads, head_dim, page_size)
-        self._begin(table, np.ones_like(table.lengths), geometry, dtypes_of(call, "float16", data_type))
+        pages = read_pages(call, unique_kv_indptr, unique_kv_indices, unique_kv_last_page_len, page_size)
+        heads = read_heads(
+            call, num_qo_heads, num_kv_heads, head_dim, read_dtypes(call, "float16", data_type)
+        )
+        self._begin(call, pages, np.ones_like(pages.lengths), heads)
 
     def forward(self, q: Tensor, k_shared: Tensor, v_shared: Tensor, unique_kv_cache: PagedCache) -> Tensor:
+        """Runs the planned step on one layer."""
         return self._forward(q, k_shared, v_shared, unique_kv_cache, False, None)
 
 
-class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
+class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefixWrapper):
     """Prefill and append after a dense prefix that all requests have in common."""
 
     def begin_forward(
@@ -260,10 +287,11 @@ class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
         head_dim: int,
         page_size: int,
     ) -> None:
+        """Plans one step, from the pages that follow the prefix."""
         call = f"{self._name}.begin_forward"
-        table = host_table(call, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size)
-        geometry = Geometry(num_qo_heads, num_kv_heads, head_dim, page_size)
-        self._begin(table, query_counts(call, qo_indptr, table), geometry, dtypes_of(call, "float16"))
+        pages = read_pages(call, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size)
+        heads = read_heads(call, num_qo_heads, num_kv_heads, head_dim, read_dtypes(call, "float16"))
+        self._begin(call, pages, read_q_lens(call, qo_indptr, len(pages.lengths)), heads)
 
     def forward(
         self,
@@ -277,5 +305,5 @@ class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
         rope_scale: float | None = None,
         rope_theta: float | None = None,
     ) -> Tensor:
-        """`causal` concerns a request's own pages. Every row sees the whole prefix."""
+        """Runs the planned step on one layer. Every row sees the whole prefix, even with `causal`."""
         return self._forward(q, k_shared, v_shared, unique_kv_cache, causal, sm_scale)

@@ -6,30 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._attention import attention
-from .._cache.checks import integer
-from ..typing import Capacity, DTypeLike, Scale
-from ._conventions import (
-    PagedCache,
-    Scoring,
-    check_encoding,
-    check_tensors,
-    dtypes_of,
-    layout_of,
-    refuse,
-    window_of,
-)
-from ._wrapper import (
-    Geometry,
-    GraphBuffers,
-    Rules,
-    Step,
-    Wrapper,
-    check_block_tables,
-    check_restatement,
-    host_table,
-    is_fixed,
-)
+from cascadekv.typing import DTypeLike, Scale
+
+from ._arguments import PagedCache, check_tensors, integer, read_dtypes, read_heads, refuse
+from ._options import Scales, attend_dense, read_options
+from ._tables import read_pages
+from ._wrapper import BatchWrapper
 
 
 def single_decode_with_kv_cache(
@@ -51,26 +33,16 @@ def single_decode_with_kv_cache(
 ) -> Any:
     """One query `[q_heads, dim]` against dense `k` and `v`."""
     call = "single_decode_with_kv_cache"
-    check_tensors(call, q=q, k=k)
-    check_encoding(call, pos_encoding_mode)
-    dtypes_of(call, q.dtype, k.dtype)
+    check_tensors(call, q=q)
     if q.ndim != 2:
         raise ValueError(f"{call}: q has shape {list(q.shape)}, expected [q_heads, dim]")
-    result = Scoring(sm_scale, logits_soft_cap, q_scale, k_scale, v_scale).attend(
-        call,
-        attention,
-        q[None],
-        k,
-        v,
-        layout=layout_of(call, kv_layout),
-        window=window_of(window_left),
-        return_lse=return_lse,
-        lse_base="2",
-    )
+    options = read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+    scales = Scales(q_scale, k_scale, v_scale)
+    result = attend_dense(call, q[None], k, v, kv_layout, options, scales, return_lse=return_lse)
     return (result.out[0], result.lse[0]) if return_lse else result[0]
 
 
-class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+class BatchDecodeWithPagedKVCacheWrapper(BatchWrapper):
     """Decoding from a page table. Requests that list the same leading pages share the work on them."""
 
     def __init__(
@@ -88,19 +60,21 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         *,
         batch_invariant: bool = False,
     ) -> None:
-        super().__init__(float_workspace_buffer, kv_layout)
-        refuse(self._name, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
+        buffers = {
+            "paged_kv_indptr_buffer": paged_kv_indptr_buffer,
+            "paged_kv_indices_buffer": paged_kv_indices_buffer,
+            "paged_kv_last_page_len_buffer": paged_kv_last_page_len_buffer,
+        }
+        super().__init__(
+            float_workspace_buffer,
+            kv_layout,
+            buffers if use_cuda_graph else None,
+            batch_invariant,
+            jit_args=jit_args,
+            jit_kwargs=jit_kwargs,
+        )
         self.use_tensor_cores = use_tensor_cores
-        self._is_invariant = batch_invariant
-        if use_cuda_graph:
-            self._buffers.append(
-                GraphBuffers(
-                    self._name,
-                    paged_kv_indptr_buffer=paged_kv_indptr_buffer,
-                    paged_kv_indices_buffer=paged_kv_indices_buffer,
-                    paged_kv_last_page_len_buffer=paged_kv_last_page_len_buffer,
-                )
-            )
+        """As given. cascadekv chooses its kernel itself."""
 
     def plan(
         self,
@@ -134,43 +108,37 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
     ) -> None:
-        """Once for each step. The tables are read now, which waits for the device if they are on it."""
+        """Plans one step. It copies the tables to the host, which waits for the GPU if they are on it."""
         call = f"{self._name}.plan"
-        check_encoding(call, pos_encoding_mode)
         refuse(
             call,
-            window_right=window_right or None,
+            window_right=integer(call, "window_right", window_right),
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
         )
-        dtypes = dtypes_of(
+        dtypes = read_dtypes(
             call,
             data_type if q_data_type is None else q_data_type,
             data_type if kv_data_type is None else kv_data_type,
             o_data_type,
         )
         queries = integer(call, "q_len_per_req", q_len_per_req, 1)
-        given = indptr, indices, last_page_len
-        table = host_table(call, *given, page_size)
-        check_restatement(call, "seq_lens", seq_lens, table.lengths)
-        check_block_tables(call, block_tables, table)
-        is_invariant = self._is_invariant or is_fixed(fixed_split_size, disable_split_kv)
-        step = Step(
-            table,
-            np.full(len(table.lengths), queries, np.int32),
-            Geometry(num_qo_heads, num_kv_heads, head_dim, page_size),
-            Rules(
-                dtypes, queries > 1 if is_causal is None else is_causal, window_of(window_left), is_invariant
-            ),
-            Scoring(sm_scale, logits_soft_cap),
+        causal = queries > 1 if is_causal is None else is_causal
+        tables = indptr, indices, last_page_len
+        pages = read_pages(call, *tables, page_size)
+        step = self._new_step(
+            call,
+            pages,
+            np.full(len(pages.lengths), queries),
+            read_heads(call, num_qo_heads, num_kv_heads, head_dim, dtypes),
+            read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal),
+            seq_lens=seq_lens,
+            block_tables=block_tables,
+            fixed_split_size=fixed_split_size,
+            disable_split_kv=disable_split_kv,
+            has_sinks=has_sinks,
         )
-        if not self._buffers:
-            self._plans.load(step)
-            return
-        (buffers,) = self._buffers
-        buffers.check(call, given)
-        self._plans.load(step, Capacity(buffers.requests, buffers.requests * queries, buffers.entries))
-        buffers.fill(given)
+        self._load(call, step, tables, queries * sum(buffers.requests for buffers in self._buffers))
 
     def run(
         self,
@@ -190,26 +158,27 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         skip_softmax_threshold_scale_factor: float | None = None,
         kv_cache_sf: Any = None,
     ) -> Any:
-        """Once for each layer. Returns the output, with its LSE if `return_lse`."""
+        """Runs the planned step on one layer. Returns the output, with its LSE if `return_lse`."""
         call = f"{self._name}.run"
         refuse(
             call,
-            args=args or None,
+            args=args,
             skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             kv_cache_sf=kv_cache_sf,
         )
-        if q_len_per_req is not None and (self._step(call).q_lens != q_len_per_req).any():
+        step = self._planned(call)
+        if q_len_per_req is not None and (step.q_lens != integer(call, "q_len_per_req", q_len_per_req)).any():
             raise ValueError(f"{call}: q_len_per_req is {q_len_per_req}, expected the number given to plan")
-        return self._attend(
+        return self._run(
             call,
+            step,
             q,
             paged_kv_cache,
-            (q_scale, k_scale, v_scale),
-            window_left,
+            Scales(q_scale, k_scale, v_scale),
             out=out,
             lse=lse,
             return_lse=return_lse,
-            lse_base="2",
+            window_left=window_left,
             sinks=sinks,
         )
 
@@ -229,15 +198,21 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         *,
         return_lse: bool = False,
     ) -> Any:
-        """The old form of `run`. Its options replace those of `plan`, whether they are given or not."""
-        self._replace_options(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        return self.run(
-            q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse
-        )
+        """The older form of `run`. Its options replace those of `plan`, whether they are given or not.
+
+        With `batch_invariant=True`, replacing an option that `plan` was given raises `ValueError`.
+        """
+        call = f"{self._name}.forward"
+        causal = self._planned(call).options.causal
+        options = read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal)
+        return self._forward(call, q, paged_kv_cache, options, Scales(q_scale, k_scale, v_scale), return_lse)
 
     begin_forward = plan
+    """The older name of `plan`."""
     run_return_lse = functools.partialmethod(run, return_lse=True)
+    """`run` with `return_lse=True`."""
     forward_return_lse = functools.partialmethod(forward, return_lse=True)
+    """`forward` with `return_lse=True`."""
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):

@@ -6,32 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import attention
-from ..typing import Capacity, DTypeLike, Scale
-from ._conventions import (
-    PagedCache,
-    Scoring,
-    check_encoding,
-    check_tensors,
-    choice,
-    dtypes_of,
-    layout_of,
-    refuse,
-    window_of,
-)
-from ._masks import mask_of, trimmed
-from ._wrapper import (
-    Geometry,
-    GraphBuffers,
-    Rules,
-    Step,
-    Wrapper,
-    check_block_tables,
-    check_restatement,
-    host_table,
-    is_fixed,
-    query_counts,
-)
+from cascadekv.typing import DTypeLike, Scale
+
+from ._arguments import PagedCache, check_tensors, choice, integer, read_dtypes, read_heads, refuse
+from ._masks import read_mask, trimmed_copy
+from ._options import Scales, attend_dense, read_options
+from ._tables import check_redundant, read_pages, read_q_lens
+from ._wrapper import BatchWrapper
 
 
 def single_prefill_with_kv_cache(
@@ -61,34 +42,27 @@ def single_prefill_with_kv_cache(
 ) -> Any:
     """Queries `[rows, q_heads, dim]` against dense `k` and `v`. A mask `[rows, tokens]` replaces `causal`."""
     call = "single_prefill_with_kv_cache"
-    check_tensors(call, q=q, k=k, v=v)
-    check_encoding(call, pos_encoding_mode)
     refuse(call, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
-    dtypes, layout = dtypes_of(call, q.dtype, k.dtype, o_dtype), layout_of(call, kv_layout)
-    if not q.ndim == k.ndim == v.ndim == 3:
-        raise ValueError(f"{call}: q, k and v have {q.ndim}, {k.ndim} and {v.ndim} axes, expected 3 each")
-    _check_value_dim(call, k.shape[2], v.shape[2])
-    mask = mask_of(call, custom_mask, packed_custom_mask, [len(q)], [k.shape[0 if layout == "NHD" else 1]])
-    return Scoring(sm_scale, logits_soft_cap, None, k_scale, v_scale).attend(
+    return attend_dense(
         call,
-        attention,
         q,
         k,
         v,
-        layout=layout,
-        causal=causal and mask is None,
-        window=window_of(window_left),
-        mask=mask,
-        out_dtype=dtypes.out,
+        kv_layout,
+        read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal),
+        Scales(k=k_scale, v=v_scale),
+        custom_mask=custom_mask,
+        packed_custom_mask=packed_custom_mask,
+        out_dtype=o_dtype,
         return_lse=return_lse,
-        lse_base="2",
     )
 
 
 single_prefill_with_kv_cache_return_lse = functools.partial(single_prefill_with_kv_cache, return_lse=True)
+"""`single_prefill_with_kv_cache` with `return_lse=True`."""
 
 
-class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+class BatchPrefillWithPagedKVCacheWrapper(BatchWrapper):
     """Prefill and append from a page table. Requests with the same leading pages share the work on them."""
 
     def __init__(
@@ -110,24 +84,27 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         *,
         batch_invariant: bool = False,
     ) -> None:
-        super().__init__(float_workspace_buffer, kv_layout)
-        refuse(
-            self._name, jit_args=jit_args, jit_kwargs=jit_kwargs or None, variant_owns_mask=variant_owns_mask
+        buffers = {
+            "qo_indptr_buf": qo_indptr_buf,
+            "paged_kv_indptr_buf": paged_kv_indptr_buf,
+            "paged_kv_indices_buf": paged_kv_indices_buf,
+            "paged_kv_last_page_len_buf": paged_kv_last_page_len_buf,
+        }
+        super().__init__(
+            float_workspace_buffer,
+            kv_layout,
+            buffers if use_cuda_graph else None,
+            batch_invariant,
+            jit_args=jit_args,
+            jit_kwargs=jit_kwargs,
+            variant_owns_mask=variant_owns_mask,
         )
-        self._is_invariant = batch_invariant
-        self._most_rows = max_total_num_rows
-        self._mask_bits = 0 if custom_mask_buf is None else 8 * custom_mask_buf.numel()
+        self._zeroes_output = bool(use_cuda_graph)
+        self._max_rows: int | None = None
+        if max_total_num_rows is not None:
+            self._max_rows = integer(self._name, "max_total_num_rows", max_total_num_rows, 0)
+        self._mask_bytes = 0 if custom_mask_buf is None else custom_mask_buf.numel()
         self._graph_mask: Tensor | None = None
-        if use_cuda_graph:
-            self._buffers.append(
-                GraphBuffers(
-                    self._name,
-                    qo_indptr_buf=qo_indptr_buf,
-                    paged_kv_indptr_buf=paged_kv_indptr_buf,
-                    paged_kv_indices_buf=paged_kv_indices_buf,
-                    paged_kv_last_page_len_buf=paged_kv_last_page_len_buf,
-                )
-            )
 
     def plan(
         self,
@@ -171,9 +148,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
     ) -> None:
-        """Once for each step. The tables are read now, which waits for the device if they are on it."""
+        """Plans one step. It copies the tables to the host, which waits for the GPU if they are on it."""
         call = f"{self._name}.plan"
-        check_encoding(call, pos_encoding_mode)
         refuse(
             call,
             prefix_len_ptr=prefix_len_ptr,
@@ -182,49 +158,52 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
         )
-        _check_value_dim(call, head_dim_qk, head_dim_vo)
-        dtypes = dtypes_of(call, q_data_type, kv_data_type, o_data_type)
-        given = qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
-        table = host_table(call, *given[1:], page_size)
-        q_lens, lengths = query_counts(call, qo_indptr, table), table.lengths
-        check_restatement(call, "seq_lens", seq_lens, lengths)
-        check_restatement(call, "seq_lens_q", seq_lens_q, q_lens)
-        check_block_tables(call, block_tables, table)
-        mask = mask_of(call, custom_mask, packed_custom_mask, q_lens.tolist(), lengths.tolist())
-        is_invariant = self._is_invariant or is_fixed(fixed_split_size, disable_split_kv)
-        step = Step(
-            table,
+        dtypes = read_dtypes(call, q_data_type, kv_data_type, o_data_type)
+        tables = qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        pages = read_pages(call, *tables[1:], page_size)
+        q_lens = read_q_lens(call, qo_indptr, len(pages.lengths))
+        check_redundant(call, "seq_lens_q", seq_lens_q, q_lens)
+        rows = int(q_lens.sum())
+        max_rows = rows if self._max_rows is None else self._max_rows
+        if rows > max_rows:
+            raise ValueError(
+                f"{call}: the batch has {rows} rows, but max_total_num_rows is {max_rows}; "
+                "with use_cuda_graph its default is the rows of the first plan"
+            )
+        mask = read_mask(call, custom_mask, packed_custom_mask, q_lens.tolist(), pages.lengths.tolist())
+        causal = causal and mask is None
+        step = self._new_step(
+            call,
+            pages,
             q_lens,
-            Geometry(num_qo_heads, num_kv_heads, head_dim_qk, page_size),
-            Rules(dtypes, causal and mask is None, window_of(window_left), is_invariant),
-            Scoring(sm_scale, logits_soft_cap),
+            read_heads(call, num_qo_heads, num_kv_heads, head_dim_qk, dtypes, head_dim_vo),
+            read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal),
+            seq_lens=seq_lens,
+            block_tables=block_tables,
+            fixed_split_size=fixed_split_size,
+            disable_split_kv=disable_split_kv,
+            has_sinks=has_sinks,
         )
-        if self._buffers:
-            self._load_for_graphs(call, step, mask, given)
+        if mask is None:
+            self._load(call, step, tables, max_rows)
+        elif not self._buffers:
+            self._load(call, step._replace(mask=trimmed_copy(mask, self.device)), tables, max_rows)
         else:
-            self._plans.load(step if mask is None else step._replace(mask=trimmed(mask).to(self.device)))
+            graph_mask = self._room_for(call, mask, max_rows, pages.page_size)
+            self._load(call, step._replace(mask=graph_mask), tables, max_rows)
+            graph_mask[:rows, graph_mask.shape[1] - mask.shape[1] :] = mask
+            self._graph_mask = graph_mask
+        if self._buffers:
+            self._max_rows = max_rows
 
-    def _load_for_graphs(self, call: str, step: Step, mask: Tensor | None, given: tuple[Tensor, ...]) -> None:
-        (buffers,) = self._buffers
-        buffers.check(call, given)
-        rows = self._most_rows or int(step.q_lens.sum())
-        kept = self._graph_mask
-        if mask is not None:
-            width = min(self._mask_bits, buffers.entries * step.geometry.page_size)
-            if mask.shape[1] > width:
-                raise ValueError(
-                    f"{call}: the mask does not fit custom_mask_buf, of {self._mask_bits // 8} bytes"
-                )
-            if kept is None:
-                kept = torch.ones(rows, width, dtype=torch.bool, device=self.device)
-        capacity = Capacity(buffers.requests, rows, buffers.entries)
-        self._plans.load(step._replace(mask=None if mask is None else kept), capacity)
-        self._most_rows, self._graph_mask = rows, kept
-        if mask is not None and kept is not None:
-            kept[: len(mask), kept.shape[1] - mask.shape[1] :] = mask
-        elif kept is not None:  # A graph that captured the mask still reads it.
-            kept.fill_(True)
-        buffers.fill(given)
+    def _room_for(self, call: str, mask: Tensor, max_rows: int, page_size: int) -> Tensor:
+        """The tensor that holds the mask of every step, because a CUDA graph keeps its address."""
+        max_keys = min(8 * self._mask_bytes, self._buffers[0].entries * page_size)
+        if mask.shape[1] > max_keys:
+            raise ValueError(f"{call}: the mask does not fit custom_mask_buf, of {self._mask_bytes} bytes")
+        if self._graph_mask is not None:
+            return self._graph_mask
+        return torch.ones(max_rows, max_keys, dtype=torch.bool, device=self.device)
 
     def run(
         self,
@@ -247,11 +226,11 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         use_fp16_softmax: bool | None = None,
         uses_spcompress: bool | None = None,
     ) -> Any:
-        """Once for each layer. Returns the output, with its LSE if `return_lse`."""
+        """Runs the planned step on one layer. Returns the output, with its LSE if `return_lse`."""
         call = f"{self._name}.run"
         refuse(
             call,
-            args=args or None,
+            args=args,
             kv_cache_sf=kv_cache_sf,
             skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             uses_spcompress=uses_spcompress,
@@ -262,16 +241,17 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             raise ValueError(
                 f"{call}: lse is {lse.dtype} {list(lse.shape)}, expected float32 [q_heads, rows]"
             )
-        result = self._attend(
+        result = self._run(
             call,
+            self._planned(call),
             q,
             paged_kv_cache,
-            (q_scale, k_scale, v_scale),
-            window_left,
+            Scales(q_scale, k_scale, v_scale),
             out=out,
             lse=None if is_transposed else lse,
             return_lse=return_lse,
-            lse_base=choice(call, "lse_base", lse_base, {"log2": "2", "ln": "e"}),
+            lse_base=lse_base,
+            window_left=window_left,
             sinks=sinks,
         )
         if not is_transposed:
@@ -295,17 +275,17 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         *,
         return_lse: bool = False,
     ) -> Any:
-        """The old form of `run`. Its options replace those of `plan`, whether they are given or not."""
-        self._replace_options(pos_encoding_mode, window_left, logits_soft_cap, sm_scale, bool(causal))
-        return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
+        """The older form of `run`. Its options replace those of `plan`, whether they are given or not.
+
+        With `batch_invariant=True`, replacing an option that `plan` was given raises `ValueError`.
+        """
+        call = f"{self._name}.forward"
+        options = read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal)
+        return self._forward(call, q, paged_kv_cache, options, Scales(k=k_scale, v=v_scale), return_lse)
 
     begin_forward = plan
+    """The older name of `plan`."""
     run_return_lse = functools.partialmethod(run, return_lse=True)
+    """`run` with `return_lse=True`."""
     forward_return_lse = functools.partialmethod(forward, return_lse=True)
-
-
-def _check_value_dim(call: str, qk_dim: int, value_dim: int | None) -> None:
-    if value_dim not in (None, qk_dim):
-        raise NotImplementedError(
-            f"{call}: values of dim {value_dim} beside keys of {qk_dim} are not supported"
-        )
+    """`forward` with `return_lse=True`."""

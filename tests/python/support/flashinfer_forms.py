@@ -1,6 +1,7 @@
 """Batches, caches and masks in the forms that FlashInfer takes."""
 
 import cascadekv as ck
+import cascadekv.flashinfer as fi
 import numpy as np
 import torch
 
@@ -34,6 +35,22 @@ class Batch:
 def forked(data, q_lens=None):
     stem = list(range(20, 2, -1))
     return Batch(data, [[*stem, 30], [*stem, 31, 32], [1, 0], [*stem, 33]], [16, 3, 9, 1], q_lens)
+
+
+def plan_again(wrapper, batch, **options):
+    is_prefill = isinstance(wrapper, fi.BatchPrefillWithPagedKVCacheWrapper)
+    wrapper.plan(*[batch.qo_indptr] * is_prefill, *batch.tables, *HEADS, **options)
+    return wrapper
+
+
+def decoder(data, batch, batch_invariant=False, **options):
+    wrapper = fi.BatchDecodeWithPagedKVCacheWrapper(workspace(data), batch_invariant=batch_invariant)
+    return plan_again(wrapper, batch, **options)
+
+
+def prefiller(data, batch, batch_invariant=False, **options):
+    wrapper = fi.BatchPrefillWithPagedKVCacheWrapper(workspace(data), batch_invariant=batch_invariant)
+    return plan_again(wrapper, batch, **options)
 
 
 def paged_cache(data, layout="NHD", dtype="float16"):

@@ -33,7 +33,7 @@ from support.flashinfer_forms import (
 pytestmark = [pytest.mark.default_kernels, pytest.mark.only_on("cpu", "cuda")]
 
 BASE_2 = {"lse_base": "2"}
-#: (FlashInfer's words, the reference's)
+#: The same options under FlashInfer's names and under the reference's.
 PLAIN = {}, {}
 EDITED = (
     {"window_left": 40, "logits_soft_cap": 3.0, "sm_scale": 0.07},

@@ -9,28 +9,19 @@ from support.flashinfer_forms import (
     HEADS,
     Batch,
     cascade_levels,
+    decoder,
     expect_cascade,
     forked,
     graph_buffers,
     paged_cache,
+    plan_again,
     plan_cascade,
+    prefiller,
     replayer,
     workspace,
 )
 
 pytestmark = [pytest.mark.default_kernels, pytest.mark.only_on("cpu", "cuda")]
-
-
-def decoder(data, batch, **options):
-    wrapper = fi.BatchDecodeWithPagedKVCacheWrapper(workspace(data))
-    wrapper.plan(*batch.tables, *HEADS, **options)
-    return wrapper
-
-
-def prefiller(data, batch, **options):
-    wrapper = fi.BatchPrefillWithPagedKVCacheWrapper(workspace(data))
-    wrapper.plan(batch.qo_indptr, *batch.tables, *HEADS, **options)
-    return wrapper
 
 
 each_wrapper = pytest.mark.parametrize("planned", [decoder, prefiller])
@@ -127,14 +118,50 @@ def test_a_cascade_graph_follows_plan(data, first):
     expect_cascade(q, cache, levels).check(replay())
 
 
-def test_tokens_outside_their_requests_are_not_stored(data):
-    cache, (indptr, indices, last) = paged_cache(data), Batch(data, [[4], [2, 99]], [16, 16]).tables
-    requests, positions = data.tensor([[-1, 2, 0, 0, 1, 1, 1], [0, 0, 16, -1, 32, 16, 3]], "int32")
-    new, expected = data.normal(2, 7, 2, 128), cache.clone()
-    expected[2, :, 3] = new[:, -1]
+def test_padding_tokens_are_not_stored(data):
+    cache, (indptr, indices, last) = paged_cache(data), Batch(data, [[4], [2]], [16, 16]).tables
+    requests, positions = data.tensor([[-1, 1, -1], [0, 3, 99]], "int32")
+    new, expected = data.normal(2, 3, 2, 128), cache.clone()
+    expected[2, :, 3] = new[:, 1]
     fi.append_paged_kv_cache(*new, requests, positions, cache, indices, indptr, last)
-    fi.append_paged_kv_cache(*-new, requests, positions, cache, indices[:0], indptr, last)
+    fi.append_paged_kv_cache(*-new, requests.clamp(max=-1), positions, cache, indices[:0], indptr, last)
     assert same_bits(cache, expected)
+
+
+@pytest.mark.parametrize(
+    ("request_id", "position"),
+    [(-2, 0), (2, 0), (0, 16), (0, -1), (1, 48), (1, 16), (1, 47)],
+    ids=["before", "after", "next request", "negative", "past the table", "past the pool", "page -1"],
+)
+def test_a_token_outside_its_request_is_an_error(data, request_id, position):
+    cache, (indptr, indices, last) = paged_cache(data), Batch(data, [[4], [2, 99, -1]], [16, 16]).tables
+    new, before = data.normal(2, 2, 2, 128), cache.clone()
+
+    def append(requests, positions):
+        fi.append_paged_kv_cache(*new, *data.tensor([requests, positions]), cache, indices, indptr, last)
+
+    if data.device == "cpu":
+        with pytest.raises(ValueError, match=f"token 1 is at position {position} of request {request_id}"):
+            append([0, request_id], [0, position])
+    else:
+        append([-1, request_id], [0, position])
+        torch.cuda.synchronize()
+        with pytest.raises(ValueError, match="slot"):
+            append([-1, -1], [0, 0])
+    assert same_bits(cache, before)
+
+
+def test_append_compiles_into_one_graph(data):
+    k, v = (pages.clone() for pages in paged_cache(data).unbind(1))
+    (indptr, indices, last), new = Batch(data, [[4], [2]], [3, 9]).tables, data.normal(2, 2, 2, 128)
+
+    def append(new, append_indptr):
+        places = fi.get_batch_indices_positions(append_indptr, fi.get_seq_lens(indptr, last, 16), len(new[0]))
+        fi.append_paged_kv_cache(new[0], new[1], *places, (k, v), indices, indptr, last)
+
+    torch.compiler.reset()
+    torch.compile(append, backend="aot_eager", fullgraph=True)(new, data.tensor([0, 1, 2], "int32"))
+    assert same_bits((k[[4, 2], [2, 8]], v[[4, 2], [2, 8]]), tuple(new))
 
 
 def test_positions_go_into_given_buffers(data):
@@ -151,7 +178,7 @@ def test_a_compiled_run_follows_plan(data, planned):
     torch.compiler.reset()
     compiled = torch.compile(lambda q: wrapper.run(q, cache), backend="aot_eager", fullgraph=True)
     compiled(batch.q)
-    wrapper.plan(*[batch.qo_indptr][: planned is prefiller], *batch.tables, *HEADS)
+    plan_again(wrapper, batch)
     with torch.compiler.set_stance("fail_on_recompile"):
         batch.expect(cache).check(compiled(batch.q))
 
