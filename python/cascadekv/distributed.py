@@ -1,4 +1,7 @@
-"""Attention over keys that several ranks hold between them: each attends to its own, and the states merge."""
+"""Context parallelism: each rank attends to its own shard of the keys, and the states are merged."""
+
+import contextlib
+import functools
 
 try:
     import torch
@@ -6,14 +9,14 @@ try:
 except ImportError as error:
     raise ImportError("cascadekv.distributed needs torch; install it") from error
 
-from ._merge import merge_states
-from .typing import DTypeLike, LseBase, State, dtype_name
+from cascadekv import State, merge_states
+from cascadekv.typing import DTypeLike, LseBase, dtype_name
 
 __all__ = ["merge_across"]
 
 _CALL = "merge_across"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_LSE_COLUMNS = 4  # One is used. Four keep each vector as aligned as the first.
+_LSE_COLUMNS = 4  # One holds the LSE, and the rest pad it to 16 bytes to keep the next vector aligned.
 
 
 def merge_across(
@@ -25,14 +28,18 @@ def merge_across(
 ) -> State:
     """Merges the states that the ranks of `group` hold for the same queries. Every rank gets the same bits.
 
-    Each rank merges one slice of everybody's states, in rank order, and then the slices are gathered. So a
+    Each rank merges one slice of all the ranks' states, in rank order, and then the slices are gathered. So a
     rank sends about two states in float32, however many ranks and keys there are.
 
     Args:
         state: torch tensors `[..., heads, dim]` and `[..., heads]`, of one shape on all ranks. Attend with
-            `out_dtype="float32"` to round only once. A rank with no keys brings the empty state.
+            `out_dtype="float32"` to round only once. A rank with no keys passes the empty state.
         group: By default all ranks. Use gloo for the CPU and NCCL for CUDA.
-        out_dtype: That of the result, by default that of `state.out`.
+        lse_base: The base of the LSEs, "e" or "2", the same on all ranks.
+        out_dtype: The dtype of the result, by default that of `state.out`.
+
+    Raises:
+        ValueError: On every rank, if the ranks differ in shape or `lse_base`.
     """
     out, lse = _checked(state)
     dtype = out.dtype if out_dtype is None else getattr(torch, dtype_name(out_dtype), None)
@@ -47,10 +54,11 @@ def merge_across(
     if dist.get_rank(group) < 0:
         raise ValueError(f"{_CALL}: rank {dist.get_rank()} is not in the group")
     ranks, vectors, dim = dist.get_world_size(group), lse.numel(), out.shape[-1]
-    if out.is_cpu:  # On a GPU the host would have to wait for the answer.
-        _check_agreement(out.shape, lse_base, group)
+    # A capture allows no waiting. NCCL needs a warm-up call before one, and that call has been checked.
+    if not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _check_agreement(out, lse_base, group)
 
-    # The slices are equal, so the last may end in zeros that nobody reads back.
+    # The slices are equal, so the last ones are padded with zeros.
     sent = lse.new_zeros(ranks, max(1, -(-vectors // ranks)), dim + _LSE_COLUMNS)
     live = sent.flatten(0, 1)[:vectors].view(*lse.shape, dim + _LSE_COLUMNS)
     live[..., :dim], live[..., dim] = out, lse
@@ -62,7 +70,7 @@ def merge_across(
 
 
 def _as_state(packed: torch.Tensor) -> State:
-    """To a merge, each vector is a row with one head."""
+    """Views of `[..., dim + _LSE_COLUMNS]` in which each vector is a row with one head."""
     dim = packed.shape[-1] - _LSE_COLUMNS
     return State(packed[..., None, :dim], packed[..., dim : dim + 1])
 
@@ -88,13 +96,21 @@ def _checked(state: object) -> tuple[torch.Tensor, torch.Tensor]:
     return out, lse
 
 
-def _check_agreement(shape: torch.Size, lse_base: LseBase, group: "dist.ProcessGroup | None") -> None:
-    """Gloo ends the process if ranks send different sizes."""
-    mine = torch.tensor([shape[:-2].numel(), *shape[-2:], lse_base == "2"])
-    extremes = torch.stack([mine, -mine])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if not torch.equal(extremes[0], -extremes[1]):
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _check_agreement(out: torch.Tensor, lse_base: LseBase, group: "dist.ProcessGroup | None") -> None:
+    """If ranks send different sizes, gloo ends the process, and NCCL hangs or returns garbage."""
+    digest = hash((*out.shape, lse_base == "2"))  # A tuple of ints has one hash in every process.
+    # On a stream of its own, the answer waits for the group's earlier collectives but not for `out`.
+    with torch.cuda.stream(_side_stream(out.device)) if out.is_cuda else contextlib.nullcontext():
+        extremes = torch.tensor([digest, ~digest], device=out.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+        highest, inverted_lowest = extremes.tolist()
+    if highest != ~inverted_lowest:
         raise ValueError(
-            f"{_CALL}: this rank has shape {list(shape)} and lse_base {lse_base!r}, but another differs; "
+            f"{_CALL}: this rank has shape {list(out.shape)} and lse_base {lse_base!r}, but another differs; "
             "expected the same on all"
         )

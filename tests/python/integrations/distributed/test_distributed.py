@@ -47,6 +47,10 @@ def run_rank(rank, ranks, folder):
     assert (nothing.lse == -math.inf).all()
     with pytest.raises(ValueError, match="another differs"):
         merge_across(ck.State(*(part[:, : 1 + rank % 2] for part in state)))
+    with pytest.raises(ValueError, match="another differs"):
+        merge_across(state, lse_base="2" if rank == 1 else "e")
+    with pytest.raises(ValueError, match="another differs"):  # Equal sizes, in other shapes.
+        merge_across(Data("cpu", 0).state(*((2, 3) if rank == 0 else (3, 2)), 2, 4))
     ends = dist.new_group([0, ranks - 1])
     if rank in (0, ranks - 1):
         assert same_bits(merge_across(state, ends).out, torch.full((1, 2, 4), (ranks - 1) / 2).half())
@@ -58,11 +62,12 @@ def run_rank(rank, ranks, folder):
 
 
 def run_python(*arguments):
+    search_path = os.pathsep.join(filter(None, sys.path))  # It has `support`, which the ranks import.
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
-        env=os.environ | LOOPBACK,
+        env=os.environ | LOOPBACK | {"PYTHONPATH": search_path},
         timeout=200,
     )
     assert result.returncode == 0, result.stdout + result.stderr
@@ -104,6 +109,13 @@ def test_one_nccl_rank(data, tmp_path, monkeypatch):
         state = ck.attention(*arrays, return_lse=True, out_dtype="float32")
         expect_attention(*arrays).check(merge_across(state, out_dtype="float16"))
         assert returns_before_the_gpu(lambda: merge_across(state))
+
+        def other_rank_differs(extremes, *_):
+            extremes[0] += 1
+
+        monkeypatch.setattr(dist, "all_reduce", other_rank_differs)
+        with pytest.raises(ValueError, match="another differs"):
+            merge_across(state)
     finally:
         dist.destroy_process_group()
 
