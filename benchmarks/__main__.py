@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         help="another file like workloads.json",
     )
     add("--forests", type=int, default=12, metavar="N", help="random forests to draw; default: %(default)s")
-    add("--seed", type=int, default=0, help="of the random forests")
+    add("--seed", type=int, default=0, help="the seed of the random forests")
     add("--no-peers", action="store_true", help="time only cascadekv")
     add(
         "--widen-flashinfer",

@@ -57,7 +57,7 @@ def _read_rate(device: str, size: int) -> float:
         readers["NumPy in chunks"] = _balanced_reader(data)
     else:
         try:
-            readers["kernel"] = _bare_reader(data)
+            readers["kernel"] = _cupy_reader(data)
         except Exception as error:
             print(
                 f"No CuPy read kernel, so torch sets the ceiling: {describe_failure(error)}", file=sys.stderr
@@ -73,7 +73,7 @@ def _balanced_reader(data: torch.Tensor) -> Step:
     return lambda _: list(pool.map(np.maximum.reduce, chunks))
 
 
-def _bare_reader(data: torch.Tensor) -> Step:
+def _cupy_reader(data: torch.Tensor) -> Step:
     import cupy
 
     kernel = cupy.RawKernel(_READ_KERNEL, "read_all")

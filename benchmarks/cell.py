@@ -1,4 +1,4 @@
-"""A workload made real: its tables, its random layers on a device, and its float64 answer."""
+"""A workload's data: its page tables, its random layers on a device, and its float64 result."""
 
 import functools
 import math

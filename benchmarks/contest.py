@@ -17,7 +17,7 @@ Run = Callable[[int], torch.Tensor]
 #: The library's stated bound on the relative L2 error of every (row, head).
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 5e-5}
 _PEER_SLACK = 4  # Peers promise no bound, and some round their partial results to 16 bits.
-_HEAT_ROUNDS = 3
+_TRIAL_ROUNDS = 3
 
 
 class Entry(NamedTuple):
@@ -87,17 +87,17 @@ class Contest:
 
 
 def fastest(candidates: Mapping[str, Callable[[], Run]], device: str, layers: int) -> Entry:
-    """The winner of a short heat between the kernels that accept the work, noted by its name."""
+    """Briefly times the kernels that accept the work, and returns the fastest with its name as the note."""
     runs: dict[str, Run] = {}
 
     def prepare(name: str) -> Entry:
         runs[name] = candidates[name]()
         return Entry(runs[name])
 
-    heat = Contest(Row("heat", "", ""), device, layers)
+    trial = Contest(Row("trial", "", ""), device, layers)
     for name in candidates:
-        heat.enter(name, functools.partial(prepare, name), None)
-    row = heat.finish(_HEAT_ROUNDS)
+        trial.enter(name, functools.partial(prepare, name), None)
+    row = trial.finish(_TRIAL_ROUNDS)
     if not row.times_us:
         raise RuntimeError("; ".join(f"{name}: {why}" for name, why in row.failures.items()))
     winner = min(row.times_us, key=row.times_us.__getitem__)

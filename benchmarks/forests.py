@@ -1,4 +1,4 @@
-"""Seeded random forests, which show whether the planner's choices hold away from the listed cells."""
+"""Seeded random forests, which show whether the planner's choices hold beyond the listed cells."""
 
 import math
 import random
@@ -11,8 +11,8 @@ _DIMS = (128, 128, 64, 128, 256)
 _GROUPS = (5, 4, 7, 7, 1, 8, 5, 2, 16, 3, 4)
 _PAGE_SIZES = (16, 32, 8, 1, 64, 256, 4, 128, 5)
 _DEPTHS = (7, 2, 3, 2, 4, 5, 1, 6)
-_CROWD_EVERY = 6
-_CROWD_REQUESTS, _CROWD_LEAF = 1000, 32
+_LARGE_BATCH_EVERY = 6
+_LARGE_BATCH_REQUESTS, _LARGE_BATCH_LEAF = 1000, 32
 _MAX_BYTES = 1 << 30
 _MAX_TABLE_ENTRIES = 1 << 21
 
@@ -22,7 +22,7 @@ def random_forests(count: int, seed: int = 0) -> dict[str, Workload]:
 
 
 def random_forest(index: int, seed: int = 0) -> Workload:
-    """A forest with uneven fan-out and ragged nodes. Every sixth is a crowd of requests with tiny leaves."""
+    """A forest with uneven fan-out and ragged nodes. Every sixth is a large batch with short leaves."""
     rng = random.Random(f"{seed}/{index}")
     while True:
         forest = _draw(index, rng)
@@ -37,8 +37,8 @@ def _draw(index: int, rng: random.Random) -> Workload:
     dim, group, page_size, depth = (
         values[index % len(values)] for values in (_DIMS, _GROUPS, _PAGE_SIZES, _DEPTHS)
     )
-    if index % _CROWD_EVERY == 1:
-        q_len, leaves = 1, (_CROWD_LEAF,) * _CROWD_REQUESTS
+    if index % _LARGE_BATCH_EVERY == 1:
+        q_len, leaves = 1, (_LARGE_BATCH_LEAF,) * _LARGE_BATCH_REQUESTS
     else:
         q_len, longest = rng.choice((1, 1, 1, 4)), _log_uniform(rng, 64, 2048)
         leaves = tuple(rng.randint(q_len, longest) for _ in range(_log_uniform(rng, 4 * depth, 256)))

@@ -21,12 +21,12 @@ FLOAT8, INVARIANT = "float8", "invariant"
 
 def measure(name: str, workload: Workload, dtype: str, device: str) -> Row:
     cell = Cell(workload, dtype, device, layer_count(workload.unique_bytes(1), device))
-    narrow = copy.copy(cell)
-    narrow.kv = [kv.to(torch.float8_e4m3fn) for kv in cell.kv]
+    quantized = copy.copy(cell)
+    quantized.kv = [kv.to(torch.float8_e4m3fn) for kv in cell.kv]
 
     contest = Contest(Row(name, dtype, str(workload), workload.kind), device, cell.layers)
     contest.enter(OURS, partial(_entry, cell), cell.error)
-    contest.enter(FLOAT8, partial(_entry, narrow, kv_dtype="float8_e4m3fn"), narrow.error)
+    contest.enter(FLOAT8, partial(_entry, quantized, kv_dtype="float8_e4m3fn"), quantized.error)
     contest.enter(INVARIANT, partial(_entry, cell, batch_invariant=True), cell.error)
     return contest.finish()
 

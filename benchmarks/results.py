@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-# The contenders. Ours in a further dtype goes by the name of the dtype.
+# The names of the contenders. cascadekv in a second dtype is named after that dtype.
 OURS, OFF, ALWAYS = "ours", "off", "always"
 FLAT, WRAPPER, ASSEMBLED = "FI flat", "FI cascade", "FI assembled"
 FLASHINFER_MERGE = "FI merge"

@@ -9,11 +9,11 @@ from .results import Ceilings
 class Settings:
     device: str
     dtypes: tuple[str, ...]
-    """The first is compared with the peers. The others time only ours, beside it."""
+    """The peers run in the first dtype. cascadekv runs in all of them."""
     ceilings: Ceilings
     peers: bool = True
     widen_flashinfer: bool = False
-    """Whether FlashInfer also runs outside float16 at dim 128. Each other form compiles for minutes."""
+    """Whether FlashInfer also runs outside float16 at dim 128. Other variants take minutes to compile."""
 
     def uses_flashinfer(self, dim: int) -> bool:
         is_usual = (self.dtypes[0], dim) == ("float16", 128)

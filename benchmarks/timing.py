@@ -23,7 +23,7 @@ _IDLE_TRIES = 30
 
 
 def medians(steps: Mapping[str, Step], layers: int, device: str, rounds: int = ROUNDS) -> dict[str, float]:
-    """Microseconds per layer for each step. Slow steps sit out some of the rounds."""
+    """Microseconds per layer for each step. Slow steps are timed in fewer rounds."""
     if device == "cpu":
         return wall_medians(steps, layers, rounds)
     return graph_medians({name: Graph(step, layers) for name, step in steps.items()}, rounds)
@@ -107,7 +107,7 @@ def _turns(costs: Mapping[str, float], budget: float, rounds: int) -> Iterator[s
 def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
     """Like `torch.cuda.graph`, without its slow emptying of the allocator's cache."""
     with contextlib.ExitStack() as stack:
-        gc.disable()  # A finalizer that frees device memory would spoil the capture.
+        gc.disable()  # A finalizer that frees device memory would invalidate the capture.
         stack.callback(gc.enable)
         graph.capture_begin()
         stack.callback(graph.capture_end)

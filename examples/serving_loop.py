@@ -18,8 +18,8 @@ import torch
 LAYERS, Q_HEADS, KV_HEADS, DIM = 2, 8, 2, 64
 PAGES, PAGE_SIZE = 512, 16
 CAPACITY = cascadekv.Capacity(requests=16, rows=192, table_entries=16 * 64)
-CHUNK = 96  # Prompt tokens in one step. Trees for all the requests fit in the other rows.
-#: A speculative tree: the parent of each token. The first is certain, and the others are guesses.
+CHUNK = 96  # Prompt tokens in one step. The other rows hold a tree for every request.
+#: A speculative tree: the parent of each token. The first is certain, and the others are drafts.
 PARENTS = (-1, 0, 0, 1, 2, 3)
 TOLERANCE = 1e-3
 
@@ -50,7 +50,7 @@ class Request:
 class Engine:
     def __init__(self, device: str) -> None:
         self.running: list[Request] = []
-        self.holders: Counter[int] = Counter()
+        self.ref_counts: Counter[int] = Counter()
         # A graph replays on fixed addresses, so these have the rows of the capacity and are filled in place.
         self.pool = torch.zeros(LAYERS, 2, PAGES, PAGE_SIZE, KV_HEADS, DIM, device=device).half()
         self.qkv = torch.zeros(LAYERS, CAPACITY.rows, Q_HEADS + 2 * KV_HEADS, DIM, device=device).half()
@@ -82,7 +82,7 @@ class Engine:
             self.plan.run(q, k_pages, v_pages, mask=self.mask, out=out)
 
     def step(self, counts: list[int], qkv: torch.Tensor) -> torch.Tensor:
-        """Attends with `counts[i]` new tokens of each running request. Only `keep` makes them its own."""
+        """Attends with `counts[i]` new tokens of each running request. `keep` commits those accepted."""
         slots: list[int] = []
         mask = torch.ones(self.mask.shape, dtype=torch.bool)
         for request, count in zip(self.running, counts, strict=True):
@@ -101,7 +101,7 @@ class Engine:
         return self.out[:, : len(slots)].cpu()
 
     def keep(self, request: Request, kv: torch.Tensor, tokens: list[int]) -> None:
-        """Makes some of a step's tokens part of the request. Those of a tree move up to close the gaps."""
+        """Commits the accepted tokens of a step. Those of a tree are stored again, without the gaps."""
         kv = kv[:, tokens]
         if tokens != list(range(len(tokens))):
             slots = torch.tensor(self.reserve(request, len(tokens)), device=self.pool.device)
@@ -119,7 +119,7 @@ class Engine:
     def fork(self, parent: Request) -> None:
         """Equal page ids are all that the plan needs to share a prefix. A partly filled page is copied."""
         pages = parent.pages[: parent.length // PAGE_SIZE]
-        self.holders.update(pages)
+        self.ref_counts.update(pages)
         if parent.length % PAGE_SIZE:
             pages.append(self.new_page())
             self.pool[:, :, pages[-1]] = self.pool[:, :, parent.pages[len(pages) - 1]]
@@ -127,23 +127,23 @@ class Engine:
 
     def finish(self, request: Request) -> None:
         self.running.remove(request)
-        self.holders.subtract(request.pages)
+        self.ref_counts.subtract(request.pages)
 
     def new_page(self) -> int:
-        page = next(page for page in range(PAGES) if self.holders[page] == 0)
-        self.holders[page] = 1
+        page = next(page for page in range(PAGES) if self.ref_counts[page] == 0)
+        self.ref_counts[page] = 1
         return page
 
 
 def error_of(request: Request, qkv: torch.Tensor, out: torch.Tensor, is_tree: bool) -> float:
-    """The worst relative error of any vector. A tree's token must see its ancestors and no other guess."""
+    """The worst relative error of any vector. A tree's token must see its ancestors and no other draft."""
     worst = 0.0
     for rows in map(path_to, range(len(PARENTS))) if is_tree else [list(range(qkv.shape[1]))]:
         kv = torch.cat([request.history, qkv[:, rows, Q_HEADS:]], 1)
         arrays = qkv[:, rows, :Q_HEADS], kv[:, :, :KV_HEADS], kv[:, :, KV_HEADS:]
-        right = torch.from_numpy(cascadekv.reference.attention(*arrays, causal=True))
+        expected = torch.from_numpy(cascadekv.reference.attention(*arrays, causal=True))
         worst = max(
-            worst, float(((out[:, rows] - right).norm(dim=-1) / right.norm(dim=-1)).max().nan_to_num(1))
+            worst, float(((out[:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().nan_to_num(1))
         )
     return worst
 

@@ -1,4 +1,4 @@
-"""One context that is spread over several ranks: a causal append, then decoding. Only states travel.
+"""A context sharded over several ranks: a causal append, then decoding. Ranks exchange only states.
 
 torchrun --nproc-per-node 4 examples/sharded_context.py [--device cuda]
 """
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from cascadekv.distributed import merge_across
 
 Q_HEADS, KV_HEADS, DIM = 8, 2, 128
-NEW_TOKENS = (24, 1, 1)  # Of each step.
+NEW_TOKENS = (24, 1, 1)  # In each step.
 TOLERANCE = 1e-3
 
 
@@ -53,8 +53,8 @@ def main() -> int:
 
         if is_last:  # Only this check needs the whole context.
             whole = torch.cat([*(shard_of(other, arguments.tokens) for other in range(rank)), kv.cpu()], 1)
-            right = torch.from_numpy(cascadekv.reference.attention(q, whole[0], whole[1], causal=True))
-            error = float(((out.cpu() - right).norm(dim=-1) / right.norm(dim=-1)).max().nan_to_num(1))
+            expected = torch.from_numpy(cascadekv.reference.attention(q, whole[0], whole[1], causal=True))
+            error = float(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().nan_to_num(1))
             worst = max(worst, error)
             print(f"{count} new after {whole.shape[1] - count} tokens on {ranks} ranks: error {error:.1e}")
     dist.destroy_process_group()

@@ -19,7 +19,7 @@ _DEFAULTS = {
     "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", ["16x2000"]),
     "cuda": ("llama-3-8b-shape", "bfloat16", ["128x32768", "64x4096"]),
 }
-#: On the relative L2 difference of the first logits from cascadekv's.
+#: The bound on the relative L2 difference between a recipe's first logits and cascadekv's.
 _TOLERANCE = {"float32": 1e-4, "float16": 5e-2, "bfloat16": 2.5e-1}
 
 

@@ -52,7 +52,7 @@ class Timing(NamedTuple):
     step_ms: float
     peak_bytes: int
     logits: list[float]
-    """Of the first token, which is computed from the copied or forked cache."""
+    """The logits of the first token, which is computed from the copied or forked cache."""
 
 
 class _Clock:

@@ -48,7 +48,7 @@ def measure(name: str, workload: Workload, settings: Settings) -> Row:
             f"{label}, GPU busy": statistics.median(samples),
             f"{label}, busy, slowest": max(samples),
         }
-        row.notes[label] = f"outlasted the GPU's work in {waits} of {_BURSTS} bursts of {_BURST_CALLS} calls"
+        row.notes[label] = f"waited for the GPU in {waits} of {_BURSTS} bursts of {_BURST_CALLS} calls"
     return row
 
 
@@ -70,7 +70,7 @@ def _while_idle(call: _Call) -> float:
 
 
 def _while_busy(call: _Call, usual_us: float) -> tuple[list[float], int]:
-    """Calls queued behind a long kernel, and the number of bursts that did not end before it."""
+    """Calls queued behind a long kernel, and the number of bursts that ended only after that kernel."""
     spin_us = 30e3 + 4 * _BURST_CALLS * usual_us
     samples: list[float] = []
     waits = 0

@@ -14,7 +14,7 @@ _WORKSPACE_BYTES = 512 << 20
 
 
 def flat(cell: Cell) -> Entry:
-    """Its fastest kernel on the per-request table."""
+    """FlashInfer's fastest kernel on the per-request table."""
     wrapper, kernel = _fastest_wrapper(cell, cell.tables.flat, is_leaf=True, return_lse=False)
     return Entry(lambda layer: wrapper.run(cell.q, cell.kv[layer]), kernel)
 
@@ -31,7 +31,7 @@ def cascade_wrapper(cell: Cell) -> Entry:
 
 
 def assembled_cascade(cell: Cell) -> Entry:
-    """Its fastest kernel for each level, merged in place."""
+    """FlashInfer's fastest kernel for each level, merged in place."""
     levels = cell.tables.levels
     chosen = [_fastest_wrapper(cell, level, is_leaf=level is levels[-1], return_lse=True) for level in levels]
     *shared, leaves = (wrapper for wrapper, _ in chosen)
@@ -47,7 +47,7 @@ def assembled_cascade(cell: Cell) -> Entry:
 
 
 def merge_states(values: list[torch.Tensor], lse: list[torch.Tensor]) -> Entry:
-    """Its n-way merge, whose LSEs are in base 2."""
+    """FlashInfer's n-way merge, whose LSEs are in base 2."""
     merge = _library().merge_states
     return Entry(lambda layer: merge(values[layer], lse[layer])[0])
 
@@ -87,7 +87,7 @@ def _fastest_wrapper(cell: Cell, table: Table, *, is_leaf: bool, return_lse: boo
 
 
 def _table_arguments(table: Table, device: str) -> tuple[torch.Tensor, ...]:
-    """(qo_indptr, kv_indptr, kv_indices, last_page_len), each where its planner wants it."""
+    """(qo_indptr, kv_indptr, kv_indices, last_page_len), each on the device that `plan` reads it from."""
     last_page_len = (table.lengths - 1) % table.page_size + 1
     rows, indptr, indices, last = (
         torch.tensor(array, dtype=torch.int32)

@@ -24,7 +24,7 @@ from .contender import Contender, medians, ours
 
 _BFLOAT16 = "bfloat16"
 _PEERS = {"ggml private": ggml.private, "ggml unified": ggml.unified}
-_PEER_TOLERANCE = 2e-2  # It promises no bound, so this only shows that it computed the same thing.
+_PEER_TOLERANCE = 2e-2  # ggml promises no bound, so this only shows that it computed the same thing.
 
 
 def main(argv: Sequence[str]) -> int:

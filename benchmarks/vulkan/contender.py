@@ -1,4 +1,4 @@
-"""What is timed: by the wall clock, from an idle device through several layers until it is idle again."""
+"""Wall-clock timing of several layers, from an idle device until it is idle again."""
 
 import statistics
 import time
