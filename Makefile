@@ -9,7 +9,8 @@
 #   make test-mutations  plants faults in a copy of the source, and expects the tests to catch each
 #   make test-matrices   the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
 #   make test-neon       the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
-#   make lint            ruff, clang-format, mypy and clang-tidy
+#   make lint            ruff, clang-format, mypy, clang-tidy, the API reference, and with micromamba actionlint
+#   make docs            rewrites docs/reference.md from the docstrings
 #   make format          rewrites the sources in the project's style
 #   make bench           the benchmarks, into build/benchmarks
 #   make clean           removes the builds and the virtual environment
@@ -32,7 +33,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo example wheel test test-package test-sanitizers test-mutations test-matrices test-neon lint format bench \
-	clean install install-dev build-tools test-tools neon-tools lint-tools
+	docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -102,12 +103,23 @@ test-neon: build-tools neon-tools
 	cmake --build $(BUILD)/neon
 	ctest --test-dir $(BUILD)/neon --output-on-failure --no-tests=error --tests-regex small_cases
 
-lint: lint-tools install-dev
+lint: lint-tools install-dev $(if $(shell command -v micromamba),lint-workflows)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@echo clang-format-19 --dry-run; clang-format-19 --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
+	$(BIN)/python tools/api_reference.py --check
+	$(BIN)/pre-commit validate-config .pre-commit-config.yaml
 	@run-clang-tidy-19 -p $(BUILD)/dev -j $(JOBS) -quiet -warnings-as-errors='*' $(filter %.cpp,$(NATIVE_SOURCES))
+
+ACTIONLINT = $(abspath $(BUILD))/actionlint
+
+lint-workflows:
+	test -d $(ACTIONLINT) || micromamba create --yes --quiet --prefix $(ACTIONLINT) --channel conda-forge actionlint=1.7.12
+	$(ACTIONLINT)/bin/actionlint .github/workflows/*.yml
+
+docs: $(VENV)/.requirements
+	$(BIN)/python tools/api_reference.py
 
 format: lint-tools $(VENV)/.requirements
 	$(BIN)/ruff check --select I --fix .
