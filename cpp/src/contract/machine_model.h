@@ -1,4 +1,4 @@
-// What the planner knows of a back end. Times are in nanoseconds.
+// The cost model that a back end gives the planner. Times are in nanoseconds.
 #pragma once
 
 #include <algorithm>
@@ -8,30 +8,30 @@
 
 namespace cascadekv {
 
-/// What one worker spends on a tile of up to `rows` rows for one head slice, memory being no limit.
+/// The compute time of one worker for a tile of up to `rows` rows and one head slice, without memory stalls.
 struct TileClass {
   int32_t rows;
   double per_key;
-  double per_task;
+  double per_task;           ///< The fixed part: loading the queries and storing the result.
   bool spans_heads = false;  ///< One worker runs all the head slices of such an item.
 };
 
 struct MachineModel {
-  std::vector<TileClass> tiles;  ///< By rising `rows`.
-  int32_t workers = 1;
+  std::vector<TileClass> tiles;  ///< In ascending order of `rows`.
+  int32_t workers = 1;           ///< Threads or thread blocks that run at the same time.
   /// A kernel takes `key_step` keys at a time, from an item's key_begin rounded down to `key_alignment`.
   int32_t key_step = 1;
   int32_t key_alignment = 1;
   double bytes_per_ns = 1;          ///< Memory bandwidth, of all workers together.
-  double partial_bytes_per_ns = 1;  ///< How fast they write partial states and merge them.
-  double reread_cost =
-      0.25;                ///< What a token found in a cache takes of the bandwidth, beside one from memory.
-  double merge_start = 0;  ///< The fixed cost of having anything to merge.
-  int32_t small_merge_rows = 0;  ///< A merge of no more rows has this fixed cost instead:
+  double partial_bytes_per_ns = 1;  ///< The rate at which they write partial states and merge them.
+  /// The time to read a key again, from a hardware cache, as a fraction of the time to read it from memory.
+  double reread_cost = 0.25;
+  double merge_start = 0;        ///< The fixed cost of a merge.
+  int32_t small_merge_rows = 0;  ///< A merge of at most this many rows costs `small_merge_start` instead.
   double small_merge_start = 0;
-  double unevenness = 0;   ///< By what fraction one worker may be slower than the rest.
-  double top_speedup = 1;  ///< How many even shares of the bandwidth a worker takes once others are idle.
-  int32_t pieces_per_worker = 4;  ///< The finest cut of one worker's share that is worth trying.
+  double unevenness = 0;          ///< The fraction by which one worker may be slower than the rest.
+  double top_speedup = 1;         ///< A lone worker's bandwidth, as a multiple of bytes_per_ns / workers.
+  int32_t pieces_per_worker = 4;  ///< Split-KV cuts one worker's share of the work into at most this many.
   /// The most keys that a kernel can accumulate within the accuracy bound. No work item has more.
   int32_t max_item_keys = kMaxCount;
 

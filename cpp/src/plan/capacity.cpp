@@ -1,5 +1,7 @@
 #include "plan/capacity.h"
 
+#include <cmath>
+
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 #include "plan/splitting.h"
@@ -7,12 +9,15 @@
 namespace cascadekv::planner {
 namespace {
 
-/// Tile queries are small, so every row may be in this many tiles.
+/// A TileQuery is small, so every row gets room to be in this many tiles.
 constexpr double kTilesPerRow = 32;
-/// Partial states are large. Every row gets room for two, and every request for a deep tree.
+/// A partial state is large. Every row gets room for two, and every request for those of a deep tree.
 constexpr double kStatesPerRow = 2;
 constexpr double kStatesPerRequest = 8;
-constexpr int64_t kMostForcedSplits = 64;
+/// The room grows with num_splits up to this value.
+constexpr int64_t kMaxReservedSplits = 64;
+/// A node may end inside a page, which its children list again. A request adds at most two nodes.
+constexpr double kRepeatedPagesPerRequest = 2;
 
 int64_t entries_in(const PageTable& table) {
   int64_t entries = 0;
@@ -27,6 +32,57 @@ int64_t entries_in(const Batch& batch) {
   return entries;
 }
 
+/// The capacity, in a type whose products cannot overflow.
+struct Bounds {
+  double levels;
+  double requests;
+  double rows;
+  double entries;         // Of the page lists, if nothing is shared.
+  double tokens;          // Of all requests together.
+  double request_tokens;  // Of one request.
+};
+
+Bounds bounds_of(const Capacity& capacity, const Batch& first, int32_t page_size) {
+  const auto* levels = std::get_if<std::span<const Level>>(&first.table);
+  const auto requests = static_cast<double>(capacity.requests);
+  const auto listed = static_cast<double>(capacity.table_entries);
+  // A level lists a node once, however many requests read it for themselves.
+  const double entries = levels == nullptr ? listed : listed * requests;
+  return {.levels = levels == nullptr ? 1 : static_cast<double>(levels->size()),
+          .requests = requests,
+          .rows = static_cast<double>(capacity.rows),
+          .entries = entries,
+          .tokens = entries * page_size,
+          .request_tokens = std::min<double>(listed * page_size, kMaxCount)};
+}
+
+/// The partial states to reserve for sharing and split-KV.
+double states_for(const Bounds& bounds, const PlanOptions& options, const Costs& costs) {
+  const double level_rows = bounds.levels * bounds.rows;
+  // A batch-invariant plan cannot fall back to fewer splits, so it gets room for the worst case.
+  if (options.batch_invariant && options.num_splits) {
+    return level_rows *
+           std::clamp<double>(static_cast<double>(*options.num_splits), 1, bounds.request_tokens + 1);
+  }
+  if (options.batch_invariant) {
+    // Beside its whole pieces, a row has the last one of each level and the one in which its window starts.
+    return level_rows + bounds.rows +
+           std::min(kMaxInvariantPieces * bounds.rows, bounds.tokens / kInvariantKeysPerQuery);
+  }
+  const double unsplit =
+      std::max(kStatesPerRow * bounds.rows, level_rows) + kStatesPerRequest * bounds.requests;
+  const int64_t splits = std::clamp<int64_t>(options.num_splits.value_or(1), 1, kMaxReservedSplits);
+  return unsplit * static_cast<double>(splits) +
+         kMaxDeviceFills * costs.states_to_fill_device(options.capacity->rows);
+}
+
+/// The further partial states that max_item_keys can require, if every row sees the longest possible request.
+double states_for_long_requests(const Bounds& bounds, const Costs& costs) {
+  if (costs.machine().max_item_keys == kMaxCount) return 0;
+  const double aligned_tokens = bounds.request_tokens + bounds.levels * costs.machine().key_alignment;
+  return bounds.rows * std::floor(aligned_tokens / longest_invariant_piece(costs));
+}
+
 }  // namespace
 
 void check_capacity(const Capacity& capacity, const Batch& batch, const Requests& requests) {
@@ -34,46 +90,35 @@ void check_capacity(const Capacity& capacity, const Batch& batch, const Requests
     if (limit < 0 || limit > kMaxCount) {
       throw ValueError(text("capacity.", name, " is ", limit, ", expected 0 to ", kMaxCount));
     }
-    if (count > limit)
+    if (count > limit) {
       throw ValueError(text("the batch has ", count, ' ', name, ", but the capacity is ", limit));
+    }
   };
   check("requests", capacity.requests, std::ssize(requests.list));
   check("rows", capacity.rows, requests.rows);
   check("table_entries", capacity.table_entries, entries_in(batch));
 }
 
-ScheduleSize room_for(const Capacity& capacity, const Batch& first, const Requests& requests,
-                      const PlanOptions& options, const Costs& costs) {
-  const auto* given = std::get_if<std::span<const Level>>(&first.table);
-  const double levels = given == nullptr ? 1 : static_cast<double>(given->size());
-  const auto rows = static_cast<double>(capacity.rows);
-  const auto members = static_cast<double>(capacity.requests);
-  // A level lists a node once, however many requests read it for themselves.
-  const double entries = static_cast<double>(capacity.table_entries) * (given == nullptr ? 1 : members);
-  const double tokens = entries * requests.page_size;
-  const auto forced = static_cast<double>(std::min(options.num_splits.value_or(1), kMostForcedSplits));
-
-  double slots = (std::max(kStatesPerRow, levels) * rows + kStatesPerRequest * members) * forced;
-  if (options.batch_invariant) {
-    slots += std::min(kMostFixedPieces * rows, tokens / kFixedKeysPerQuery);
-  } else {
-    const MachineModel& machine = costs.machine();
-    const double tasks = 2.0 * machine.pieces_per_worker * machine.workers;  // Equal cuts may halve a piece.
-    const int32_t tasks_per_item = machine.tiles.front().spans_heads ? 1 : costs.slicing().count;
-    slots +=
-        tasks * std::min<double>(costs.queries_per_tile(), rows) / tasks_per_item + tokens / kKeysInOneSum;
-  }
-  const auto counted = [](double count) {
-    if (count > kMaxCount)
+ScheduleSize room_for(const Batch& first, const PlanOptions& options, int32_t page_size, const Costs& costs) {
+  const auto checked = [](double count) {
+    if (count > kMaxCount) {
       throw ValueError(text("the capacity needs tables past the limit of ", kMaxCount, " entries"));
+    }
     return static_cast<int32_t>(count);
   };
-  counted((slots + rows) * costs.slicing().count);
-  return {.items = counted(slots + rows),  // An item writes a partial state or a final row.
-          .queries = counted(std::max(kTilesPerRow, levels) * rows),
-          .pages = counted(entries + 2 * members),  // Two nodes may have a page in common.
-          .merges = counted(rows),
-          .slots = counted(slots)};
+  const Bounds bounds = bounds_of(*options.capacity, first, page_size);
+  const double states = states_for(bounds, options, costs);
+  const int32_t slices = costs.slicing().count;
+  checked((states + bounds.rows) * slices);  // The tasks.
+  // Few batches come near this worst case, so it does not refuse a capacity. No schedule passes the limits.
+  const double slots = std::min<double>(states + states_for_long_requests(bounds, costs), kMaxCount);
+  const int32_t max_items = kMaxCount / slices;
+  // An item writes a partial state or a final row.
+  return {.items = checked(std::min<double>(slots + bounds.rows, max_items)),
+          .queries = checked(std::max(kTilesPerRow, bounds.levels) * bounds.rows),
+          .pages = checked(bounds.entries + kRepeatedPagesPerRequest * bounds.requests),
+          .merges = checked(bounds.rows),
+          .slots = checked(slots)};
 }
 
 }  // namespace cascadekv::planner

@@ -1,4 +1,4 @@
-// What a plan's capacity admits, and the room that its schedules get.
+// Which batches a plan's capacity admits, and its room: the size of the buffers that all their schedules use.
 #pragma once
 
 #include "plan/costs.h"
@@ -9,8 +9,9 @@ namespace cascadekv::planner {
 /// Throws ValueError for a batch past the capacity.
 void check_capacity(const Capacity& capacity, const Batch& batch, const Requests& requests);
 
-/// Enough for any batch of the form of `first` if nothing is shared or split, and for nearly any otherwise.
-ScheduleSize room_for(const Capacity& capacity, const Batch& first, const Requests& requests,
-                      const PlanOptions& options, const Costs& costs);
+/// The room for options.capacity. Any batch with no more levels than `first` fits in it, if nothing is shared
+/// and only what max_item_keys or batch invariance requires is split. Nearly any fits as it would be planned
+/// without a capacity.
+ScheduleSize room_for(const Batch& first, const PlanOptions& options, int32_t page_size, const Costs& costs);
 
 }  // namespace cascadekv::planner

@@ -1,4 +1,4 @@
-// A machine model applied to one head shape. Times are nanoseconds of one worker, over all heads.
+// A machine model applied to one head shape. Times are nanoseconds of one worker, summed over all heads.
 #pragma once
 
 #include "contract/machine_model.h"
@@ -18,20 +18,40 @@ class Costs {
     return machine_.tile_for(queries * slicing_.width);
   }
 
-  /// For `queries` stacked into as many tiles as they need.
-  [[nodiscard]] double per_key(int32_t queries) const { return over_tiles(queries, &TileClass::per_key); }
-  [[nodiscard]] double per_pass(int32_t queries) const { return over_tiles(queries, &TileClass::per_task); }
+  /// The most kernel steps in one work item: the machine's limit on keys, in whole steps.
+  [[nodiscard]] int32_t max_item_steps() const {
+    return std::max(1, machine_.max_item_keys / machine_.key_step);
+  }
 
-  /// Fetching one token from memory, while every other worker does the same.
+  /// The partial states that are written when every worker gets `pieces_per_worker` tasks of full tiles.
+  [[nodiscard]] double states_to_fill_device(int64_t rows) const {
+    const double tasks = static_cast<double>(machine_.pieces_per_worker) * machine_.workers;
+    const int32_t tasks_per_item = machine_.tiles.front().spans_heads ? 1 : slicing_.count;
+    return tasks * static_cast<double>(std::min<int64_t>(queries_per_tile(), rows)) / tasks_per_item;
+  }
+
+  /// Computing one key for `queries`, stacked into as many tiles as they need.
+  [[nodiscard]] double per_key(int32_t queries) const { return over_tiles(queries, &TileClass::per_key); }
+
+  /// What one more segment costs `queries`, however few its keys: its tasks, and a partial state for each.
+  [[nodiscard]] double per_segment(int32_t queries) const {
+    return over_tiles(queries, &TileClass::per_task) + per_partial() * queries;
+  }
+
+  /// Fetching one token's K and V from memory, while every other worker does the same.
   [[nodiscard]] double per_fetch() const {
     return static_cast<double>(heads_.bytes_per_key()) * heads_.kv_heads * machine_.workers /
            machine_.bytes_per_ns;
   }
 
-  /// Writing one query's partial state and merging it.
+  /// Writing one query's partial state and merging it. For each head, that is an output vector and its LSE.
   [[nodiscard]] double per_partial() const {
-    return 4.0 * (heads_.v_dim + 1) * heads_.q_heads * machine_.workers / machine_.partial_bytes_per_ns;
+    const double bytes = static_cast<double>(sizeof(float)) * (heads_.v_dim + 1) * heads_.q_heads;
+    return partial_penalty_ * bytes * machine_.workers / machine_.partial_bytes_per_ns;
   }
+
+  /// Multiplies the cost of a partial state, so that choices made with these costs need fewer.
+  void penalize_partials(double factor) { partial_penalty_ *= factor; }
 
  private:
   [[nodiscard]] double over_tiles(int32_t queries, double TileClass::* cost) const {
@@ -44,6 +64,7 @@ class Costs {
   const MachineModel& machine_;
   Heads heads_;
   HeadSlicing slicing_;
+  double partial_penalty_ = 1;
 };
 
 }  // namespace cascadekv::planner

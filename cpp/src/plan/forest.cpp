@@ -7,8 +7,8 @@ namespace cascadekv::planner {
 namespace {
 
 /// Appends a node that holds all the keys of one request.
-Node& add_leaf(Forest& forest, const PageTable& table, const Requests& requests, int32_t index) {
-  const Request& request = requests.list[index];
+Node& add_leaf(Forest& forest, const PageTable& table, int32_t index) {
+  const Request& request = forest.requests.list[index];
   const auto member = static_cast<int32_t>(forest.members.size());
   forest.members.push_back(index);
   return forest.nodes.emplace_back(Node{.keys = {0, request.length},
@@ -19,9 +19,17 @@ Node& add_leaf(Forest& forest, const PageTable& table, const Requests& requests,
                                         .source = index});
 }
 
-/// Gives a run without pages to each request that does not already end alone, so leaves are requests.
+void add_unshared_requests(Forest& forest, const PageTable& table) {
+  const std::vector<Request>& requests = forest.requests.list;
+  forest.nodes.reserve(requests.size());
+  for (int32_t index = 0; index < std::ssize(requests); ++index) {
+    if (!requests[index].is_idle()) add_leaf(forest, table, index);
+  }
+}
+
+/// Gives an empty run to each request that ends in a shared one, so that each leaf is one request.
 void add_private_runs(PageTrie& trie) {
-  std::vector<int32_t> users(trie.runs.size(), 0);
+  std::vector<int32_t> users(trie.runs.size(), 0);  // Children, and requests that end there.
   for (const PageRun& run : trie.runs) {
     if (run.parent != kNone) ++users[run.parent];
   }
@@ -34,9 +42,8 @@ void add_private_runs(PageTrie& trie) {
   }
 }
 
-/// Appends a node for each run, depth first. Inner nodes still lack what comes from their members.
-void add_runs(Forest& forest, const std::vector<PageRun>& runs, const PageTable& table,
-              const Requests& requests) {
+/// Appends a node for each run, depth first. Inner nodes are left for complete_inner_nodes.
+void add_runs(Forest& forest, const std::vector<PageRun>& runs, const PageTable& table) {
   const auto count = static_cast<int32_t>(runs.size());
   std::vector<int32_t> first_child(count, kNone);
   std::vector<int32_t> next_sibling(count, kNone);
@@ -58,29 +65,44 @@ void add_runs(Forest& forest, const std::vector<PageRun>& runs, const PageTable&
     pending.push_back({next_sibling[run], parent});
     pending.push_back({first_child[run], static_cast<int32_t>(forest.nodes.size())});
     if (first_child[run] == kNone) {
-      add_leaf(forest, table, requests, runs[run].owner).parent = parent;
+      add_leaf(forest, table, runs[run].owner).parent = parent;
     } else {
       const auto member = static_cast<int32_t>(forest.members.size());
       forest.nodes.push_back({.parent = parent,
-                              .keys = {0, runs[run].pages.end * requests.page_size},
+                              .keys = {0, runs[run].pages.end * forest.requests.page_size},
                               .members = {member, member},
                               .first_key = kMaxCount});
     }
   }
 }
 
-void absorb(Node& parent, const Node& child) {
-  parent.keys.end = std::min(parent.keys.end, child.keys.end);  // A sharer may end inside the last page.
-  parent.members.end = std::max(parent.members.end, child.members.end);
-  parent.queries += child.queries;
-  if (child.first_key <= parent.first_key) {
-    parent.first_key = child.first_key;
-    parent.pages = child.pages;
-    parent.source = child.source;
+/// Sums up each inner node from its children, and then makes each node begin where its parent ends.
+void complete_inner_nodes(std::vector<Node>& nodes) {
+  for (auto child = nodes.rbegin(); child != nodes.rend(); ++child) {
+    if (child->parent == kNone) continue;
+    Node& parent = nodes[child->parent];
+    parent.keys.end = std::min(parent.keys.end, child->keys.end);  // A member may end inside the last page.
+    parent.members.end = std::max(parent.members.end, child->members.end);
+    parent.queries += child->queries;
+    if (child->first_key <= parent.first_key) {
+      parent.first_key = child->first_key;
+      parent.pages = child->pages;
+      parent.source = child->source;
+    }
   }
+  for (Node& node : nodes) node.keys.begin = node.parent == kNone ? 0 : nodes[node.parent].keys.end;
 }
 
-void count_members(Node& node, const Requests& requests) {
+void add_shared_prefixes(Forest& forest, const PageTable& table) {
+  PageTrie trie = build_page_trie(table, forest.requests);
+  add_private_runs(trie);
+  forest.nodes.reserve(trie.runs.size());
+  add_runs(forest, trie.runs, table);
+  complete_inner_nodes(forest.nodes);
+}
+
+/// Sets what a level's node takes from its members, which are numbered as the requests are.
+void sum_up_members(Node& node, const Requests& requests) {
   node.first_key = kMaxCount;
   for (int32_t member = node.members.begin; member < node.members.end; ++member) {
     const Request& request = requests.list[member];
@@ -92,58 +114,101 @@ void count_members(Node& node, const Requests& requests) {
   }
 }
 
-}  // namespace
-
-Forest flat_forest(const PageTable& table, const Requests& requests) {
-  Forest forest;
-  forest.nodes.reserve(requests.list.size());
-  for (int32_t index = 0; index < std::ssize(requests.list); ++index) {
-    if (!requests.list[index].is_idle()) add_leaf(forest, table, requests, index);
-  }
-  return forest;
-}
-
-Forest find_forest(const PageTable& table, const Requests& requests) {
-  PageTrie trie = build_page_trie(table, requests);
-  add_private_runs(trie);
-  Forest forest;
-  forest.nodes.reserve(trie.runs.size());
-  add_runs(forest, trie.runs, table, requests);
-  for (auto node = forest.nodes.rbegin(); node != forest.nodes.rend(); ++node) {
-    if (node->parent != kNone) absorb(forest.nodes[node->parent], *node);
-  }
-  for (Node& node : forest.nodes) {
-    if (node.parent != kNone) node.keys.begin = forest.nodes[node.parent].keys.end;
-  }
-  return forest;
-}
-
-Forest level_forest(std::span<const Level> levels, const Requests& requests, bool share) {
-  Forest forest;
-  forest.members.resize(requests.list.size());
+/// A row of a level becomes one node under each parent that its requests have, or unless `share`, one node
+/// for each request.
+void add_levels(Forest& forest, std::span<const Level> levels, bool share) {
+  forest.members.resize(forest.requests.list.size());
   std::iota(forest.members.begin(), forest.members.end(), 0);
-  std::vector<int32_t> node_above(requests.list.size(), kNone);
+  std::vector<int32_t> node_above(forest.members.size(), kNone);
   for (const Level& level : levels) {
     int32_t member = 0;
     for (size_t row = 0; row < level.requests.size(); ++row) {
-      const int32_t users_end = member + level.requests[row];
-      while (member < users_end) {
+      const int32_t row_end = member + level.requests[row];
+      while (member < row_end) {
         const int32_t parent = node_above[member];
         const int32_t begin = parent == kNone ? 0 : forest.nodes[parent].keys.end;
-        const int32_t siblings_end = parent == kNone ? users_end : forest.nodes[parent].members.end;
+        const int32_t parent_end = parent == kNone ? row_end : forest.nodes[parent].members.end;
         Node node{.parent = parent,
                   .keys = {begin, begin + level.table.lengths[row]},
-                  .members = {member, share ? std::min(users_end, siblings_end) : member + 1},
+                  .members = {member, share ? std::min(row_end, parent_end) : member + 1},
                   .pages = level.table.indices.data() + level.table.indptr[row],
                   .origin = begin};
-        count_members(node, requests);
-        for (; member < node.members.end; ++member)
+        sum_up_members(node, forest.requests);
+        for (; member < node.members.end; ++member) {
           node_above[member] = static_cast<int32_t>(forest.nodes.size());
+        }
         forest.nodes.push_back(node);
       }
     }
   }
+}
+
+/// Appends copies of the nodes that have members in `group`. In depth-first order, those are the ancestors of
+/// node `first` and then the nodes from `first` on. Returns the next group's `first`.
+int32_t copy_group(DividedForest& divided, const Forest& forest, Interval group, int32_t first,
+                   std::vector<int32_t>& copy_of) {
+  std::vector<Node>& copies = divided.forest.nodes;
+  const auto copy = [&](int32_t index) {
+    const Node& original = forest.nodes[index];
+    Node node = original;
+    node.members = original.members.within(group);
+    node.parent = original.parent == kNone ? kNone : copy_of[original.parent];
+    const bool is_leaf = index + 1 == std::ssize(forest.nodes) || forest.nodes[index + 1].parent != index;
+    if (!is_leaf) {
+      node.queries = 0;
+      node.first_key = kMaxCount;
+    }
+    // An only child replaces its parent, which is the last node copied.
+    if (node.parent != kNone && copies[node.parent].members.size() == node.members.size()) {
+      node.parent = copies.back().parent;
+      copies.pop_back();
+      divided.originals.pop_back();
+    }
+    copy_of[index] = static_cast<int32_t>(copies.size());
+    copies.push_back(node);
+    divided.originals.push_back(index);
+  };
+
+  std::vector<int32_t> ancestors;
+  for (int32_t at = forest.nodes[first].parent; at != kNone; at = forest.nodes[at].parent) {
+    ancestors.push_back(at);
+  }
+  std::ranges::reverse(ancestors);
+  std::ranges::for_each(ancestors, copy);
+  int32_t next = first;
+  while (next < std::ssize(forest.nodes) && forest.nodes[next].members.begin < group.end) copy(next++);
+  return next;
+}
+
+}  // namespace
+
+Forest make_forest(const Batch& batch, const PlanOptions& options) {
+  const auto* table = std::get_if<PageTable>(&batch.table);
+  const bool share = options.share != Share::off;
+  Forest forest{.requests = read_requests(batch, options), .is_from_table = table != nullptr};
+  if (table == nullptr) {
+    add_levels(forest, std::get<std::span<const Level>>(batch.table), share);
+  } else if (share) {
+    add_shared_prefixes(forest, *table);
+  } else {
+    add_unshared_requests(forest, *table);
+  }
   return forest;
+}
+
+DividedForest divide_forest(const Forest& forest, int32_t group_queries) {
+  DividedForest divided{{.requests = forest.requests, .members = forest.members, .is_from_table = true}, {}};
+  const auto members = static_cast<int32_t>(forest.members.size());
+  std::vector<int32_t> copy_of(forest.nodes.size(), kNone);
+  int32_t first_node = 0;
+  for (Interval group; group.begin < members; group.begin = group.end) {
+    for (int32_t queries = 0; group.end < members && queries < group_queries; ++group.end) {
+      queries += forest.requests.list[forest.members[group.end]].queries;
+    }
+    first_node = copy_group(divided, forest, group, first_node, copy_of);
+  }
+  complete_inner_nodes(divided.forest.nodes);
+  return divided;
 }
 
 }  // namespace cascadekv::planner

@@ -6,8 +6,10 @@
 namespace cascadekv::planner {
 namespace {
 
-/// After this many tasks for each worker, the rest are small enough to treat as a fluid.
+/// The simulation stops after this many tasks for each worker. The rest are short, and taken to spread
+/// evenly, except that the last worker ends this fraction of a task later than the average one.
 constexpr int64_t kSimulatedWaves = 6;
+constexpr double kLastTaskOverhang = 0.5;
 
 struct EqualWorkers {
   double free_at;
@@ -25,19 +27,20 @@ double predict_makespan(std::vector<EqualTasks>& tasks, int32_t workers) {
   int64_t placed = 0;
   for (auto [cost, left] : tasks) {
     while (left > 0) {
-      if (placed >= kSimulatedWaves * workers)
-        return std::max(queue.front().free_at, total / workers + cost / 2);
-      const EqualWorkers taking{queue.back().free_at + cost, std::min(left, queue.back().count)};
-      left -= taking.count;
-      placed += taking.count;
-      queue.back().count -= taking.count;
+      if (placed >= kSimulatedWaves * workers) {
+        return std::max(queue.front().free_at, total / workers + kLastTaskOverhang * cost);
+      }
+      const EqualWorkers busy{queue.back().free_at + cost, std::min(left, queue.back().count)};
+      left -= busy.count;
+      placed += busy.count;
+      queue.back().count -= busy.count;
       if (queue.back().count == 0) queue.pop_back();
       const auto place =
-          std::ranges::lower_bound(queue, taking.free_at, std::greater{}, &EqualWorkers::free_at);
-      if (place != queue.end() && place->free_at == taking.free_at) {
-        place->count += taking.count;
+          std::ranges::lower_bound(queue, busy.free_at, std::greater{}, &EqualWorkers::free_at);
+      if (place != queue.end() && place->free_at == busy.free_at) {
+        place->count += busy.count;
       } else {
-        queue.insert(place, taking);
+        queue.insert(place, busy);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Predicts when workers that take the most costly task first will finish.
+// Predicts the makespan of longest-task-first scheduling: the time at which the last worker finishes.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,7 @@ struct EqualTasks {
   int64_t count;
 };
 
-/// Sorts `tasks`. Takes time in the number of entries and workers, not of tasks.
+/// Sorts `tasks`. Its own time grows with the number of entries and of workers, but not with their counts.
 double predict_makespan(std::vector<EqualTasks>& tasks, int32_t workers);
 
 }  // namespace cascadekv::planner

@@ -9,7 +9,7 @@ namespace {
 
 /// The first position in `range` at which two page lists differ, or its end.
 int32_t first_difference(const int32_t* a, const int32_t* b, Interval range) {
-  constexpr int32_t kChunk = 64;
+  constexpr int32_t kChunk = 64;  // Entries for each call of memcmp.
   int32_t at = range.begin;
   while (at + kChunk <= range.end && std::memcmp(a + at, b + at, kChunk * sizeof(int32_t)) == 0) at += kChunk;
   while (at < range.end && a[at] == b[at]) ++at;
@@ -26,11 +26,11 @@ class TrieBuilder {
       if (requests_.list[request].is_idle()) continue;
       order.push_back(request);
       const int32_t first = live_pages(request).begin;
-      entries_.emplace(key(first, pages_of(request)[first]), kNone);
-      last_entry_ = std::max(last_entry_, first);
+      start_runs_.emplace(key(first, pages_of(request)[first]), kNone);
+      last_start_ = std::max(last_start_, first);
     }
-    // A request can only join a run that is already there.
-    if (last_entry_ > 0) {
+    // A request joins a run that is already there, so those whose windows start earliest go first.
+    if (last_start_ > 0) {
       std::ranges::stable_sort(order, {}, [&](int32_t request) { return requests_.list[request].first_key; });
     }
     std::vector<int32_t> last_runs(requests_.list.size(), kNone);
@@ -53,11 +53,12 @@ class TrieBuilder {
     return {request.first_key / requests_.page_size, ceil_div(request.length, requests_.page_size)};
   }
 
+  /// Follows the request's pages down the trie, and adds a run for the rest. Returns its last run.
   int32_t insert(int32_t request) {
     const int32_t* pages = pages_of(request);
     Interval rest = live_pages(request);
     int32_t parent = kNone;
-    int32_t run = entry_run(rest.begin, pages[rest.begin]);
+    int32_t run = start_run(rest.begin, pages[rest.begin]);
     while (run != kNone) {
       rest.begin = first_difference(pages, pages_of(runs_[run].owner), rest.within(runs_[run].pages));
       parent = rest.begin < runs_[run].pages.end ? split(run, rest.begin) : run;
@@ -66,16 +67,16 @@ class TrieBuilder {
       run = child == children_.end() ? kNone : child->second;
     }
     run = add({parent, rest, request});
-    for (int32_t at = rest.begin; at < rest.end && at <= last_entry_; ++at) {
-      const auto entry = entries_.find(key(at, pages[at]));
-      if (entry != entries_.end() && entry->second == kNone) entry->second = run;
+    for (int32_t at = rest.begin; at < rest.end && at <= last_start_; ++at) {
+      const auto start = start_runs_.find(key(at, pages[at]));
+      if (start != start_runs_.end() && start->second == kNone) start->second = run;
     }
     return run;
   }
 
-  /// The run that holds `page` at `position`. Splits since it was noted have moved it up.
-  int32_t entry_run(int32_t position, int32_t page) {
-    int32_t& run = entries_.at(key(position, page));
+  /// The run that holds `page` at `position`, or kNone. If the recorded run was split, it may be an ancestor.
+  int32_t start_run(int32_t position, int32_t page) {
+    int32_t& run = start_runs_.at(key(position, page));
     while (run != kNone && runs_[run].pages.begin > position) run = runs_[run].parent;
     return run;
   }
@@ -106,8 +107,9 @@ class TrieBuilder {
   std::vector<PageRun> runs_;
   std::pmr::monotonic_buffer_resource arena_;
   std::pmr::unordered_map<std::uint64_t, int32_t> children_{&arena_};  // (parent, first page) -> run
-  std::pmr::unordered_map<std::uint64_t, int32_t> entries_{&arena_};   // a first live (position, page) -> run
-  int32_t last_entry_ = 0;                                             // The highest position in entries_.
+  // The (position, page) at which some request starts -> the first run that was added with it.
+  std::pmr::unordered_map<std::uint64_t, int32_t> start_runs_{&arena_};
+  int32_t last_start_ = 0;  // The highest position in start_runs_.
 };
 
 }  // namespace

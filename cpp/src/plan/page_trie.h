@@ -1,4 +1,5 @@
 // Finds the runs of pages that requests have in common.
+// A request's live pages are those that its queries see.
 #pragma once
 
 #include <vector>
@@ -10,7 +11,7 @@ namespace cascadekv::planner {
 
 inline constexpr int32_t kNone = -1;
 
-/// Positions `pages` of a page list. They are live entries of request `owner`.
+/// A node of the trie: entries `pages` of the page list of request `owner`, for which they are all live.
 struct PageRun {
   int32_t parent;
   Interval pages;
@@ -19,12 +20,12 @@ struct PageRun {
 
 struct PageTrie {
   std::vector<PageRun> runs;  ///< In no particular order.
-  std::vector<int32_t>
-      last_runs;  ///< For each request, the run that ends with its last page, or kNone if idle.
+  /// For each request, the run that ends with its last page, or kNone if it is idle.
+  std::vector<int32_t> last_runs;
 };
 
-/// A compressed trie of the live entries. A request whose window starts late joins the run that holds its
-/// first live page, so it may lie under runs that it does not see.
+/// A radix tree of the live pages. From its first live page on, a request's pages are those of the runs on
+/// its path. Under a sliding window, that path may begin with other requests' pages that it does not list.
 PageTrie build_page_trie(const PageTable& table, const Requests& requests);
 
 }  // namespace cascadekv::planner

@@ -4,10 +4,11 @@
 #include "cascadekv/attention.h"
 #include "contract/machine_model.h"
 #include "contract/schedule.h"
+#include "plan/forest.h"
 
 namespace cascadekv::planner {
 
-/// What a run must provide.
+/// What a schedule needs of the arrays that it runs on.
 struct Demands {
   int32_t rows = 0;
   int32_t page_size = 1;
@@ -18,12 +19,19 @@ struct Planned {
   Schedule schedule;
   Demands demands;
   Description description;
-  std::optional<ScheduleSize> room;  ///< With a capacity: what this schedule and all later ones fit in.
+  std::optional<ScheduleSize>
+      room;  ///< With a capacity: the size that this schedule and all later ones fit in.
 };
 
-/// Throws ValueError for a bad batch or option, with a message that lacks the name of the call.
+/// make_forest and then schedule_forest, within the room of the capacity if there is one.
 /// `room` is that of the plan's first schedule, if this is a later one.
+/// Throws ValueError for a bad batch or option. The caller adds its own name to the message.
 Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
                   const MachineModel& machine, std::optional<ScheduleSize> room = {});
+
+/// The stages after the forest, which depend on the heads and the machine. With heads.is_invariant, the
+/// forest must have been made with Share::off.
+Planned schedule_forest(const Forest& forest, Share share, std::optional<int64_t> num_splits,
+                        const Heads& heads, const MachineModel& machine);
 
 }  // namespace cascadekv::planner

@@ -51,7 +51,8 @@ int64_t count_requests(const Level& level, const std::string& name) {
   return total;
 }
 
-std::vector<int64_t> lengths_across(std::span<const Level> levels) {
+/// Validates the levels, and returns each request's length over all of them.
+std::vector<int64_t> total_lengths(std::span<const Level> levels) {
   if (levels.empty()) throw ValueError("table is an empty list, expected at least one level");
   std::vector<int64_t> lengths;
   for (size_t depth = 0; depth < levels.size(); ++depth) {
@@ -70,7 +71,8 @@ std::vector<int64_t> lengths_across(std::span<const Level> levels) {
     }
     auto length = lengths.begin();
     for (size_t node = 0; node < level.requests.size(); ++node) {
-      for (int32_t user = 0; user < level.requests[node]; ++user) *length++ += level.table.lengths[node];
+      for (int32_t member = 0; member < level.requests[node]; ++member)
+        *length++ += level.table.lengths[node];
     }
   }
   return lengths;
@@ -87,7 +89,7 @@ Requests read_requests(const Batch& batch, const PlanOptions& options) {
     requests.page_size = static_cast<int32_t>(table->page_size);
   } else {
     const auto levels = std::get<std::span<const Level>>(batch.table);
-    lengths = lengths_across(levels);
+    lengths = total_lengths(levels);
     requests.page_size = static_cast<int32_t>(levels[0].table.page_size);
   }
   if (batch.q_lens && batch.q_lens->size() != lengths.size()) {

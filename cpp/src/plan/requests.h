@@ -1,4 +1,4 @@
-// The requests of a batch, with the causal and window rules lowered to intervals of keys.
+// The requests of a batch. The causal mask and the sliding window become one interval of keys for each query.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 
 namespace cascadekv::planner {
 
+/// Half open: [begin, end).
 struct Interval {
   int32_t begin = 0;
   int32_t end = 0;
@@ -21,10 +22,10 @@ struct Interval {
 };
 
 struct Request {
-  int32_t first_row;
+  int32_t first_row;  ///< Of q and the output.
   int32_t queries;
   int32_t length;
-  int32_t first_key;  ///< Its queries together see [first_key, length). That is empty if it has none.
+  int32_t first_key;  ///< Its queries together see [first_key, length). With no queries, it is `length`.
 
   [[nodiscard]] bool is_idle() const { return first_key == length; }
   [[nodiscard]] int32_t position_of(int32_t query) const { return length - queries + query; }
@@ -35,15 +36,16 @@ struct Requests {
   int32_t rows = 0;
   int32_t page_size = 1;
   bool causal = false;
-  int32_t window = 0;  ///< 0: none.
+  int32_t window = 0;  ///< 0 for no sliding window.
 
+  /// The positions that a query attends to.
   [[nodiscard]] Interval visible(const Request& request, int32_t query) const {
     const int32_t position = request.position_of(query);
     return {window == 0 ? 0 : std::max(0, position - window + 1), causal ? position + 1 : request.length};
   }
 };
 
-/// Validates everything about a batch but its page ids. Throws ValueError.
+/// Validates everything about a batch except its page ids. Throws ValueError.
 Requests read_requests(const Batch& batch, const PlanOptions& options);
 
 }  // namespace cascadekv::planner

@@ -12,33 +12,33 @@
 namespace cascadekv::planner {
 namespace {
 
-/// The piece sizes to try, as multiples of one worker's share of all the work.
-constexpr std::array kShares{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27, 0.13, 0.065};
-/// A prediction this near to perfect balance ends the search.
+/// The piece costs to try, as multiples of one worker's share of all the work.
+constexpr std::array kPieceSizes{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.55, 0.36, 0.27, 0.13, 0.065};
+/// The search ends at a prediction within this factor of perfect balance.
 constexpr double kGoodEnough = 1.02;
-constexpr int64_t kShortestFixedPiece = 512;
+constexpr int kNewtonIterations = 4;
+constexpr int64_t kShortestInvariantPiece = 512;
 
-/// A tile as the search sees it. Times are for one task.
-struct Load {
+/// The cost model of one tile. A step is `key_step` keys, and times are those of one task.
+struct TileCost {
   int32_t steps;
-  int32_t most_steps;  // In one piece.
   int32_t queries;
-  int32_t tasks;      // For each piece.
-  double per_task;    // The fixed cost.
-  double per_step;    // Arithmetic, or after share_bandwidth the wait for memory if that is longer.
-  double fetch_step;  // The wait for memory when all workers stream.
-  double hurry = 1;   // What is left of per_step once other workers are idle.
-  int32_t alike = 1;  // How many tiles this stands for.
+  int32_t tasks;           // For each piece.
+  double per_task;         // The fixed cost.
+  double per_step;         // Compute time. apply_bandwidth raises it to the memory time, if that is longer.
+  double fetch_step;       // Memory time, with an even share of the bandwidth.
+  double tail_factor = 1;  // Multiplies per_step at the tail of a run, when the other workers are idle.
+  int32_t count = 1;       // How many equal tiles this stands for.
 
   [[nodiscard]] double cost(int32_t piece_steps) const { return per_task + per_step * piece_steps; }
-  [[nodiscard]] double all_tasks() const { return static_cast<double>(tasks) * alike; }
-  [[nodiscard]] auto identity() const { return std::tie(steps, queries, fetch_step); }
+  [[nodiscard]] double all_tasks() const { return static_cast<double>(tasks) * count; }
+  [[nodiscard]] auto sort_key() const { return std::tie(steps, queries, fetch_step); }
 };
 
-/// No piece costs more than `budget`. Pieces are equal, or else all but the last are as long as allowed.
+/// How to cut all tiles. The default cuts only those that are too long for one work item.
 struct Policy {
-  double budget = std::numeric_limits<double>::infinity();
-  bool equal = true;
+  double max_cost = std::numeric_limits<double>::infinity();  // Of one task.
+  bool is_even = true;  // Otherwise every piece but a tile's last is as long as allowed.
 };
 
 /// `long_count` pieces of `long_steps`, then `short_count` of `short_steps`.
@@ -48,179 +48,188 @@ struct Cut {
   int32_t short_steps;
   int32_t short_count;
 
-  static Cut equal(int32_t steps, int32_t parts) {
-    return {steps / parts + 1, steps % parts, steps / parts, parts - steps % parts};
+  static Cut even(int32_t steps, int32_t pieces) {
+    return {steps / pieces + 1, steps % pieces, steps / pieces, pieces - steps % pieces};
   }
-  [[nodiscard]] int32_t parts() const { return long_count + short_count; }
+  [[nodiscard]] int32_t pieces() const { return long_count + short_count; }
 };
 
-Cut cut(const Load& load, const Policy& policy) {
-  const double affordable =
-      std::min<double>((policy.budget - load.per_task) / load.per_step, load.most_steps);
-  if (affordable >= load.steps) return Cut::equal(load.steps, 1);
-  const int32_t most = std::max(1, static_cast<int32_t>(affordable));
-  if (policy.equal) return Cut::equal(load.steps, ceil_div(load.steps, most));
-  return {most, load.steps / most, load.steps % most, load.steps % most == 0 ? 0 : 1};
+Cut cut_by(const Policy& policy, const TileCost& tile, int32_t max_item_steps) {
+  const double allowed = std::min<double>((policy.max_cost - tile.per_task) / tile.per_step, max_item_steps);
+  if (allowed >= tile.steps) return Cut::even(tile.steps, 1);
+  const auto longest = static_cast<int32_t>(std::max(1.0, allowed));
+  if (policy.is_even) return Cut::even(tile.steps, ceil_div(tile.steps, longest));
+  return {longest, tile.steps / longest, tile.steps % longest, tile.steps % longest == 0 ? 0 : 1};
 }
 
-Cut cut(const Load& load, const ForcedSplits& forced) {
-  const int64_t fewest = forced.is_exact ? 1 : ceil_div<int64_t>(load.steps, int64_t{2} * load.most_steps);
-  return Cut::equal(load.steps, static_cast<int32_t>(std::max(forced.count, fewest)));
-}
-
-int32_t first_step_key(const Tile& tile, const MachineModel& machine) {
+/// Where a kernel's first step over the tile begins.
+int32_t aligned_begin(const Tile& tile, const MachineModel& machine) {
   return tile.keys.begin / machine.key_alignment * machine.key_alignment;
 }
 
-/// A long prefill is allowed longer sums, or its partial states would outgrow its keys.
-int32_t most_steps(int32_t rows, const Costs& costs) {
-  const int64_t keys = std::max(kKeysInOneSum, int64_t{2} * rows * costs.slicing().group);
-  return static_cast<int32_t>(std::min<int64_t>(keys / costs.machine().key_step, kMaxCount));
-}
-
-Load load_of(const Tile& tile, int32_t rows, const Costs& costs) {
+TileCost cost_of(const Tile& tile, const Costs& costs) {
   const MachineModel& machine = costs.machine();
-  const TileClass& kind = costs.tile_for(tile.queries.size());
-  const int32_t tasks = kind.spans_heads ? 1 : costs.slicing().count;
-  const int32_t slices = costs.slicing().count / tasks;
-  const int32_t steps = ceil_div(tile.keys.end - first_step_key(tile, machine), machine.key_step);
+  const TileClass& tile_class = costs.tile_for(tile.queries.size());
+  const int32_t tasks = tile_class.spans_heads ? 1 : costs.slicing().count;
+  const int32_t slices_per_task = costs.slicing().count / tasks;
+  const int32_t steps = ceil_div(tile.keys.end - aligned_begin(tile, machine), machine.key_step);
   return {.steps = steps,
-          .most_steps = most_steps(rows, costs),
           .queries = tile.queries.size(),
           .tasks = tasks,
-          .per_task = kind.per_task * slices,
-          .per_step = kind.per_key * machine.key_step * slices,
+          .per_task = tile_class.per_task * slices_per_task,
+          .per_step = tile_class.per_key * machine.key_step * slices_per_task,
           .fetch_step = costs.per_fetch() * tile.fetched * tile.keys.size() / steps / tasks};
 }
 
-std::vector<Load> distinct(std::vector<Load> loads) {
-  std::ranges::sort(loads, {}, &Load::identity);
-  std::vector<Load> result;
-  for (const Load& load : loads) {
-    if (!result.empty() && result.back().identity() == load.identity()) {
-      ++result.back().alike;
+/// One entry for each set of equal tiles, so that the search takes little time for a large, regular batch.
+std::vector<TileCost> count_equal(std::vector<TileCost> tiles) {
+  std::ranges::sort(tiles, {}, &TileCost::sort_key);
+  std::vector<TileCost> distinct;
+  for (const TileCost& tile : tiles) {
+    if (!distinct.empty() && distinct.back().sort_key() == tile.sort_key()) {
+      ++distinct.back().count;
     } else {
-      result.push_back(load);
+      distinct.push_back(tile);
     }
   }
-  return result;
+  return distinct;
 }
 
-/// Tiles bound by arithmetic leave their bandwidth to the others, which then stream faster than an even
-/// share. Returns the factor on fetch_step at which all the work takes just as long as all the fetching.
-double bandwidth_price(const std::vector<Load>& loads) {
-  double fetching = 0;
-  for (const Load& load : loads) fetching += load.all_tasks() * load.steps * load.fetch_step;
-  double price = 1;
-  for (int round = 0; round < 4; ++round) {  // Newton's method on a convex, piecewise linear function.
-    double arithmetic = 0;
-    double waiting = 0;
-    for (const Load& load : loads) {
-      const double steps = load.all_tasks() * load.steps;
-      if (price * load.fetch_step > load.per_step) {
-        waiting += steps * load.fetch_step;
+/// Compute-bound tiles leave bandwidth to the memory-bound ones, whose steps then take only f * fetch_step.
+/// Returns the f that keeps memory just saturated, or 0 if none does. With sums over all steps of all tasks:
+///     sum(max(per_step, f * fetch_step)) = sum(fetch_step)
+double solve_fetch_factor(const std::vector<TileCost>& tiles) {
+  double all_fetches = 0;
+  for (const TileCost& tile : tiles) all_fetches += tile.all_tasks() * tile.steps * tile.fetch_step;
+  double factor = 1;
+  for (int iteration = 0; iteration < kNewtonIterations; ++iteration) {  // The left side is convex in f.
+    double compute_bound = 0;
+    double memory_bound = 0;
+    for (const TileCost& tile : tiles) {
+      const double steps = tile.all_tasks() * tile.steps;
+      if (factor * tile.fetch_step > tile.per_step) {
+        memory_bound += steps * tile.fetch_step;
       } else {
-        arithmetic += steps * load.per_step;
+        compute_bound += steps * tile.per_step;
       }
     }
-    if (waiting == 0 || arithmetic >= fetching) return 0;
-    price = (fetching - arithmetic) / waiting;
+    if (memory_bound == 0 || compute_bound >= all_fetches) return 0;
+    factor = (all_fetches - compute_bound) / memory_bound;
   }
-  return price;
+  return factor;
 }
 
-void share_bandwidth(std::vector<Load>& loads, double price, const MachineModel& machine) {
-  for (Load& load : loads) {
-    const double alone = std::max(load.per_step, load.fetch_step / machine.top_speedup);
-    load.per_step = std::max(load.per_step, price * load.fetch_step);
-    load.hurry = std::min(1.0, alone / load.per_step);
+void apply_bandwidth(std::vector<TileCost>& tiles, double fetch_factor, const MachineModel& machine) {
+  for (TileCost& tile : tiles) {
+    const double per_step_alone = std::max(tile.per_step, tile.fetch_step / machine.top_speedup);
+    tile.per_step = std::max(tile.per_step, fetch_factor * tile.fetch_step);
+    tile.tail_factor = std::min(1.0, per_step_alone / tile.per_step);
   }
 }
 
-class Search {
+class PolicySearch {
  public:
-  Search(std::vector<Load> loads, int32_t rows, bool merges_anyway, const Costs& costs)
-      : loads_(std::move(loads)), rows_(rows), merges_anyway_(merges_anyway), costs_(costs) {}
+  /// `always_merges`: some row is in several tiles, so there is a merge even if nothing is split.
+  PolicySearch(std::vector<TileCost> tiles, int32_t rows, bool always_merges, const Costs& costs)
+      : tiles_(std::move(tiles)),
+        rows_(rows),
+        always_merges_(always_merges),
+        max_item_steps_(costs.max_item_steps()),
+        costs_(costs) {}
 
   /// The best policy and its predicted time.
   std::pair<Policy, double> run() {
+    const MachineModel& machine = costs_.machine();
     double work = 0;
-    for (const Load& load : loads_) work += load.all_tasks() * load.cost(load.steps);
-    const double share = work / costs_.machine().workers;
-    const double perfect = share + merge_time({});
     double longest = 0;
-    for (const Load& load : loads_) longest = std::max(longest, load.cost(load.steps));
+    for (const TileCost& tile : tiles_) {
+      work += tile.all_tasks() * tile.cost(tile.steps);
+      longest = std::max(longest, tile.cost(tile.steps));
+    }
+    const double work_per_worker = work / machine.workers;
+    const Prediction unsplit = predict({});
+    const double perfect = work_per_worker + unsplit.merge_time;
+    const double max_results = unsplit.results + kMaxDeviceFills * costs_.states_to_fill_device(rows_);
 
-    std::pair<Policy, double> best{{}, predict({})};
-    for (const double multiple : kShares) {
-      if (best.second <= kGoodEnough * perfect || multiple * costs_.machine().pieces_per_worker < 1) break;
-      if (multiple * share >= longest) continue;
-      for (const bool equal : {true, false}) {
-        const Policy policy{multiple * share, equal};
-        const double time = predict(policy);
-        if (time < best.second) best = {policy, time};
+    std::pair<Policy, double> best{{}, unsplit.time};
+    for (const double size : kPieceSizes) {
+      if (best.second <= kGoodEnough * perfect || size * machine.pieces_per_worker < 1) break;
+      if (size * work_per_worker >= longest) continue;
+      for (const bool is_even : {true, false}) {
+        const Policy policy{size * work_per_worker, is_even};
+        const Prediction split = predict(policy);
+        if (split.time < best.second && split.results <= max_results) best = {policy, split.time};
       }
     }
     return best;
   }
 
  private:
-  double predict(const Policy& policy) {
+  struct Prediction {
+    double time;  // With the merge.
+    double merge_time;
+    double results;  // Partial states and final rows that the work items write.
+  };
+
+  Prediction predict(const Policy& policy) {
     tasks_.clear();
     double work = 0;
     double longest = 0;
-    double longest_hurried = 0;
-    const auto add = [&](const Load& load, int32_t steps, int32_t count) {
-      if (count == 0) return;
-      tasks_.push_back({load.cost(steps), int64_t{load.tasks} * load.alike * count});
-      work += load.cost(steps) * load.all_tasks() * count;
-      longest = std::max(longest, load.cost(steps));
-      longest_hurried = std::max(longest_hurried, load.cost(steps) * load.hurry);
+    double longest_at_tail = 0;
+    const auto add_tasks = [&](const TileCost& tile, int32_t steps, int32_t pieces) {
+      if (pieces == 0) return;
+      tasks_.push_back({tile.cost(steps), int64_t{tile.tasks} * tile.count * pieces});
+      work += tile.cost(steps) * tile.all_tasks() * pieces;
+      longest = std::max(longest, tile.cost(steps));
+      longest_at_tail = std::max(longest_at_tail, tile.cost(steps) * tile.tail_factor);
     };
-    for (const Load& load : loads_) {
-      const Cut pieces = cut(load, policy);
-      add(load, pieces.long_steps, pieces.long_count);
-      add(load, pieces.short_steps, pieces.short_count);
-    }
-    // The others cannot help a slow worker with the task that it has begun, but they leave it their
-    // bandwidth.
-    const MachineModel& machine = costs_.machine();
-    const double last_end = predict_makespan(tasks_, machine.workers) + machine.unevenness * longest;
-    const double even_end = work / machine.workers;
-    const double hurry = longest == 0 ? 1 : longest_hurried / longest;
-    return even_end + hurry * (last_end - even_end) + merge_time(policy);
-  }
-
-  [[nodiscard]] double merge_time(const Policy& policy) const {
+    double results = 0;
     double partials = 0;
-    double queries = 0;
-    for (const Load& load : loads_) {
-      const int32_t parts = cut(load, policy).parts();
-      if (parts == 1 && !merges_anyway_) continue;
-      queries += static_cast<double>(load.queries) * load.alike;
-      partials += static_cast<double>(parts) * load.queries * load.alike;
+    double merged_queries = 0;
+    for (const TileCost& tile : tiles_) {
+      const Cut cut = cut_by(policy, tile, max_item_steps_);
+      add_tasks(tile, cut.long_steps, cut.long_count);
+      add_tasks(tile, cut.short_steps, cut.short_count);
+      const double queries = static_cast<double>(tile.queries) * tile.count;
+      results += queries * cut.pieces();
+      if (cut.pieces() == 1 && !always_merges_) continue;
+      merged_queries += queries;
+      partials += queries * cut.pieces();
     }
+    // The tail is the time from a perfectly balanced end to the real one. A slow worker lengthens it, since
+    // no other can take over a task that has begun. The bandwidth that idle workers leave shortens it.
     const MachineModel& machine = costs_.machine();
-    const bool is_small = std::min<double>(queries, rows_) <= machine.small_merge_rows;
-    const double start = is_small ? machine.small_merge_start : machine.merge_start;
-    return partials == 0 ? 0 : start + partials * costs_.per_partial() / machine.workers;
+    const double balanced_end = work / machine.workers;
+    const double last_end = predict_makespan(tasks_, machine.workers) + machine.unevenness * longest;
+    const double tail_factor = longest == 0 ? 1 : longest_at_tail / longest;
+    const double merge = merge_time(partials, merged_queries);
+    return {balanced_end + tail_factor * (last_end - balanced_end) + merge, merge, results};
   }
 
-  std::vector<Load> loads_;
+  [[nodiscard]] double merge_time(double partials, double merged_queries) const {
+    if (partials == 0) return 0;
+    const MachineModel& machine = costs_.machine();
+    const bool is_small = std::min<double>(merged_queries, rows_) <= machine.small_merge_rows;
+    const double start = is_small ? machine.small_merge_start : machine.merge_start;
+    return start + partials * costs_.per_partial() / machine.workers;
+  }
+
+  std::vector<TileCost> tiles_;
   int32_t rows_;
-  bool merges_anyway_;
+  bool always_merges_;
+  int32_t max_item_steps_;
   const Costs& costs_;
-  std::vector<EqualTasks> tasks_;
+  std::vector<EqualTasks> tasks_;  // Reused by each prediction.
 };
 
-/// Cuts `keys` at multiples of `unit` from `origin`.
-void add_pieces(Splitting& splitting, int32_t tile, Interval keys, int32_t origin, int32_t unit,
-                const Cut& pieces) {
-  if (pieces.parts() > kMaxCount - std::ssize(splitting.pieces)) {
+/// Cuts `keys`, in steps of `step_keys` keys that are counted from `origin`.
+void add_pieces(Splitting& splitting, int32_t tile, Interval keys, int32_t origin, int32_t step_keys,
+                const Cut& cut) {
+  if (cut.pieces() > kMaxCount - std::ssize(splitting.pieces)) {
     throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " work items"));
   }
-  for (int32_t split = 0; split < pieces.parts(); ++split) {
-    const int32_t end = origin + unit * (split < pieces.long_count ? pieces.long_steps : pieces.short_steps);
+  for (int32_t split = 0; split < cut.pieces(); ++split) {
+    const int32_t end = origin + step_keys * (split < cut.long_count ? cut.long_steps : cut.short_steps);
     splitting.pieces.push_back({tile, split, Interval{origin, end}.within(keys), 0});
     origin = end;
   }
@@ -229,53 +238,63 @@ void add_pieces(Splitting& splitting, int32_t tile, Interval keys, int32_t origi
 }  // namespace
 
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
-                      std::optional<ForcedSplits> forced) {
+                      std::optional<int64_t> num_splits) {
   const MachineModel& machine = costs.machine();
-  std::vector<Load> loads;
-  loads.reserve(tiling.tiles.size());
-  for (const Tile& tile : tiling.tiles) loads.push_back(load_of(tile, rows, costs));
-  std::vector<Load> kinds = distinct(loads);
-  const double price = bandwidth_price(kinds);
-  share_bandwidth(kinds, price, machine);
-  share_bandwidth(loads, price, machine);
-  const auto [policy, time] = Search(std::move(kinds), rows, std::ssize(tiling.queries) > rows, costs).run();
+  std::vector<TileCost> tile_costs;
+  tile_costs.reserve(tiling.tiles.size());
+  for (const Tile& tile : tiling.tiles) tile_costs.push_back(cost_of(tile, costs));
+  std::vector<TileCost> distinct = count_equal(tile_costs);
+  const double fetch_factor = solve_fetch_factor(distinct);
+  apply_bandwidth(distinct, fetch_factor, machine);
+  apply_bandwidth(tile_costs, fetch_factor, machine);
+  const bool always_merges = std::ssize(tiling.queries) > rows;
+  const auto [policy, time] = PolicySearch(std::move(distinct), rows, always_merges, costs).run();
 
+  const int32_t max_item_steps = costs.max_item_steps();
   Splitting splitting{.pieces = {}, .time = time};
-  splitting.pieces.reserve(loads.size());
-  for (int32_t index = 0; index < std::ssize(loads); ++index) {
+  splitting.pieces.reserve(tile_costs.size());
+  for (int32_t index = 0; index < std::ssize(tile_costs); ++index) {
     const Tile& tile = tiling.tiles[index];
-    const Load& load = loads[index];
-    if (forced && forced->count > load.steps) {
-      const auto parts = static_cast<int32_t>(std::min<int64_t>(forced->count, tile.keys.size()));
-      add_pieces(splitting, index, tile.keys, tile.keys.begin, 1, Cut::equal(tile.keys.size(), parts));
-    } else {
-      const Cut pieces = forced ? cut(load, *forced) : cut(load, policy);
-      add_pieces(splitting, index, tile.keys, first_step_key(tile, machine), machine.key_step, pieces);
+    const int32_t steps = tile_costs[index].steps;
+    const int32_t origin = aligned_begin(tile, machine);
+    if (!num_splits) {
+      const Cut cut = cut_by(policy, tile_costs[index], max_item_steps);
+      add_pieces(splitting, index, tile.keys, origin, machine.key_step, cut);
+    } else if (*num_splits <= steps) {
+      const int32_t pieces = std::max(static_cast<int32_t>(*num_splits), ceil_div(steps, max_item_steps));
+      add_pieces(splitting, index, tile.keys, origin, machine.key_step, Cut::even(steps, pieces));
+    } else {  // There are too few whole steps, so the cuts fall between any two keys.
+      const auto pieces = static_cast<int32_t>(std::min<int64_t>(*num_splits, tile.keys.size()));
+      add_pieces(splitting, index, tile.keys, tile.keys.begin, 1, Cut::even(tile.keys.size(), pieces));
     }
   }
   for (Piece& piece : splitting.pieces) {
-    piece.cost = loads[piece.tile].cost(ceil_div(piece.keys.size(), machine.key_step));
+    piece.cost = tile_costs[piece.tile].cost(ceil_div(piece.keys.size(), machine.key_step));
   }
   return splitting;
 }
 
-Splitting split_at_fixed_keys(const Tiling& tiling, const Forest& forest, const Requests& requests,
-                              const Costs& costs) {
+int32_t longest_invariant_piece(const Costs& costs) {
+  return static_cast<int32_t>(std::bit_floor<uint32_t>(costs.max_item_steps() * costs.machine().key_step));
+}
+
+Splitting split_invariantly(const Tiling& tiling, const Forest& forest, const Costs& costs) {
+  const int64_t longest = longest_invariant_piece(costs);
   Splitting splitting;
   for (int32_t index = 0; index < std::ssize(tiling.tiles); ++index) {
     const Tile& tile = tiling.tiles[index];
-    const Request& request = requests.list[forest.members[forest.nodes[tile.node].members.begin]];
+    const Request& request = forest.requests.list[forest.members_of(forest.nodes[tile.node]).front()];
     const int64_t wanted =
-        std::max({kShortestFixedPiece, kFixedKeysPerQuery * request.queries,
-                  ceil_div<int64_t>(request.length - request.first_key, kMostFixedPieces)});
-    const auto size = static_cast<int32_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(wanted, kMaxCount)));
+        std::max({kShortestInvariantPiece, kInvariantKeysPerQuery * request.queries,
+                  ceil_div<int64_t>(request.length - request.first_key, kMaxInvariantPieces)});
+    const auto size = static_cast<int32_t>(std::bit_ceil<uint64_t>(std::min(wanted, longest)));
     const int32_t first = tile.keys.begin / size;
-    add_pieces(splitting, index, tile.keys, first * size, size,
-               {1, ceil_div(tile.keys.end, size) - first, 0, 0});
+    const int32_t pieces = ceil_div(tile.keys.end, size) - first;
+    add_pieces(splitting, index, tile.keys, first * size, size, {1, pieces, 0, 0});
   }
   for (Piece& piece : splitting.pieces) {
-    const TileClass& kind = costs.tile_for(tiling.tiles[piece.tile].queries.size());
-    piece.cost = kind.per_task + kind.per_key * piece.keys.size();
+    const TileClass& tile_class = costs.tile_for(tiling.tiles[piece.tile].queries.size());
+    piece.cost = tile_class.per_task + tile_class.per_key * piece.keys.size();
   }
   return splitting;
 }

@@ -1,4 +1,5 @@
-// Cuts the keys of tiles into pieces, so that all workers finish together.
+// Split-KV: cuts the keys of each tile into pieces, so that all workers finish together. A piece becomes one
+// work item, and none has more keys than the machine's max_item_keys.
 #pragma once
 
 #include <optional>
@@ -9,16 +10,17 @@
 
 namespace cascadekv::planner {
 
-/// Rounding builds up in a float32 running sum, and over many more keys than this it passes the stated bound.
-inline constexpr int64_t kKeysInOneSum = 1 << 15;
+/// The planner's own splits add at most this many times Costs::states_to_fill_device. It is above 1 because a
+/// tile that is just too long for one piece becomes two of half the size.
+inline constexpr double kMaxDeviceFills = 2;
 
-/// Fixed pieces grow with a request's queries and with its length, which bounds its partial states.
-inline constexpr int64_t kFixedKeysPerQuery = 128;
-inline constexpr int64_t kMostFixedPieces = 64;
+/// Batch-invariant pieces grow with a request's queries and with its length, which bounds its partial states.
+inline constexpr int64_t kInvariantKeysPerQuery = 128;
+inline constexpr int64_t kMaxInvariantPieces = 64;
 
 struct Piece {
   int32_t tile;
-  int32_t split;
+  int32_t split;  ///< Its index among the tile's pieces.
   Interval keys;
   double cost;  ///< Of one of its tasks.
 };
@@ -28,18 +30,15 @@ struct Splitting {
   double time = 0;            ///< Predicted for the whole run, in nanoseconds.
 };
 
-/// How many pieces every tile gets, in place of the planner's choice.
-struct ForcedSplits {
-  int64_t count;
-  bool is_exact = false;  ///< Otherwise a tile gets more if a sum would run over twice the usual limit.
-};
-
-/// Tries several piece sizes and keeps the one predicted to finish first, unless the count is forced.
+/// Tries several piece sizes and keeps the one predicted to finish first. With `num_splits`, each tile gets
+/// that many pieces instead: fewer if it has too few keys, and more if it has too many.
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
-                      std::optional<ForcedSplits> forced);
+                      std::optional<int64_t> num_splits);
+
+/// A power of two that no batch-invariant piece is longer than.
+int32_t longest_invariant_piece(const Costs& costs);
 
 /// Cuts that depend on a tile's own request alone. The forest must share nothing.
-Splitting split_at_fixed_keys(const Tiling& tiling, const Forest& forest, const Requests& requests,
-                              const Costs& costs);
+Splitting split_invariantly(const Tiling& tiling, const Forest& forest, const Costs& costs);
 
 }  // namespace cascadekv::planner

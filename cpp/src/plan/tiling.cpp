@@ -2,11 +2,17 @@
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
+#include "plan/windows.h"
 
 namespace cascadekv::planner {
 namespace {
 
-void copy_pages(Tiling& tiling, const Node& node, Interval entries, int32_t page_size) {
+/// Appends the pages that hold `keys`, and returns the position of slot 0 of the first.
+int32_t add_pages(Tiling& tiling, const Node& node, Interval keys, int32_t page_size) {
+  const Interval entries{(keys.begin - node.origin) / page_size, ceil_div(keys.end - node.origin, page_size)};
+  if (entries.size() > kMaxCount - std::ssize(tiling.pages)) {
+    throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " pages"));
+  }
   const std::span<const int32_t> pages(node.pages + entries.begin, entries.size());
   int32_t lowest = 0;
   int32_t highest = tiling.highest_page;
@@ -21,6 +27,7 @@ void copy_pages(Tiling& tiling, const Node& node, Interval entries, int32_t page
   }
   tiling.highest_page = highest;
   tiling.pages.insert(tiling.pages.end(), pages.begin(), pages.end());
+  return node.origin + entries.begin * page_size;
 }
 
 /// Adds the queries that see some of `keys`, numbering keys from position `base`.
@@ -28,6 +35,9 @@ void stack_queries(Tiling& tiling, std::span<const int32_t> members, const Reque
                    int32_t base) {
   for (const int32_t member : members) {
     const Request& request = requests.list[member];
+    if (request.queries > kMaxCount - std::ssize(tiling.queries)) {
+      throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " tile rows"));
+    }
     for (int32_t query = 0; query < request.queries; ++query) {
       const Interval seen = requests.visible(request, query).within(keys);
       if (seen.empty()) continue;
@@ -47,38 +57,50 @@ Interval keys_seen_by(const Tiling& tiling, Interval queries) {
   return keys;
 }
 
+void add_segment(Tiling& tiling, const Forest& forest, const Segment& segment, const Costs& costs,
+                 Share share) {
+  const Requests& requests = forest.requests;
+  const Node& node = forest.nodes[segment.node];
+  const auto first_page = static_cast<int32_t>(tiling.pages.size());
+  const int32_t base = add_pages(tiling, node, segment.keys, requests.page_size);
+  const size_t first_tile = tiling.tiles.size();
+  int64_t tokens = 0;
+  double keys_in_tiles = 0;
+
+  const auto add_tiles = [&](std::span<const int32_t> members, Interval keys) {
+    auto begin = static_cast<int32_t>(tiling.queries.size());
+    stack_queries(tiling, members, requests, keys, base);
+    const auto end = static_cast<int32_t>(tiling.queries.size());
+    for (const int32_t width = costs.queries_per_tile(); begin < end; begin += width) {
+      const Interval queries{begin, std::min(begin + width, end)};
+      tiling.tiles.push_back({segment.node, queries, first_page, keys_seen_by(tiling, queries), 0});
+      keys_in_tiles += tiling.tiles.back().keys.size();
+    }
+    tokens += keys.size();
+  };
+  if (requests.window == 0 || node.members.size() == 1) {
+    add_tiles(forest.members_of(node), segment.keys);
+  } else {
+    const WindowCover cover = cover_windows(forest.members_of(node), segment.keys, requests, costs, share);
+    for (const auto& [members, keys] : cover.rectangles) {
+      add_tiles(std::span(cover.members).subspan(members.begin, members.size()), keys);
+    }
+  }
+
+  const auto reread = static_cast<double>(tokens - segment.keys.size());
+  const double fetched = segment.fetched + costs.machine().reread_cost * reread;
+  for (Tile& tile : std::span(tiling.tiles).subspan(first_tile)) tile.fetched = fetched / keys_in_tiles;
+  tiling.tokens += tokens;
+}
+
 }  // namespace
 
-Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Requests& requests,
-                  int32_t queries_per_tile) {
-  const int32_t page_size = requests.page_size;
+Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Costs& costs,
+                  Share share) {
   Tiling tiling;
   tiling.tiles.reserve(segments.size());
-  tiling.queries.reserve(requests.rows);
-  for (const Segment& segment : segments) {
-    const Node& node = forest.nodes[segment.node];
-    const auto first_page = static_cast<int32_t>(tiling.pages.size());
-    const auto first_query = static_cast<int32_t>(tiling.queries.size());
-    const Interval entries{(segment.keys.begin - node.origin) / page_size,
-                           ceil_div(segment.keys.end - node.origin, page_size)};
-    if (entries.size() > kMaxCount - first_page || node.queries > kMaxCount - first_query) {
-      throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " pages or tile rows"));
-    }
-    copy_pages(tiling, node, entries, page_size);
-    stack_queries(tiling, std::span(forest.members).subspan(node.members.begin, node.members.size()),
-                  requests, segment.keys, node.origin + entries.begin * page_size);
-
-    const auto queries_end = static_cast<int32_t>(tiling.queries.size());
-    const size_t first_tile = tiling.tiles.size();
-    double keys_read = 0;
-    for (int32_t begin = first_query; begin < queries_end; begin += queries_per_tile) {
-      const Interval queries{begin, std::min(begin + queries_per_tile, queries_end)};
-      tiling.tiles.push_back({segment.node, queries, first_page, keys_seen_by(tiling, queries), 0});
-      keys_read += tiling.tiles.back().keys.size();
-    }
-    for (Tile& tile : std::span(tiling.tiles).subspan(first_tile)) tile.fetched = segment.fetched / keys_read;
-    tiling.tokens += segment.keys.size();
-  }
+  tiling.queries.reserve(forest.requests.rows);
+  for (const Segment& segment : segments) add_segment(tiling, forest, segment, costs, share);
   return tiling;
 }
 

@@ -11,8 +11,10 @@ struct Tile {
   int32_t node;
   Interval queries;    ///< Into Tiling::queries.
   int32_t first_page;  ///< Into Tiling::pages.
-  Interval keys;       ///< What its queries see, numbered from slot 0 of that page.
-  double fetched;      ///< The fraction of those keys that it is the one to fetch from memory.
+  /// What its queries see, numbered from slot 0 of that page. These keys lie within [first_key, length) of
+  /// every request in the tile, so one request's keys never reach another's result.
+  Interval keys;
+  double fetched;  ///< Its memory traffic, as a fraction of those keys.
 };
 
 struct Tiling {
@@ -20,11 +22,12 @@ struct Tiling {
   std::vector<TileQuery> queries;  ///< Without slots. One row's entries are in order of position.
   std::vector<int32_t> pages;
   int32_t highest_page = -1;
-  int64_t tokens = 0;  ///< In all segments.
+  int64_t tokens = 0;  ///< The keys read. Those that several tiles read together count once.
 };
 
-/// Leaves out queries that see nothing of a segment. Throws ValueError for a negative live page id.
-Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Requests& requests,
-                  int32_t queries_per_tile);
+/// Leaves out queries that see nothing of a segment. `share` is passed on to cover_windows.
+/// Throws ValueError for a negative id in a page that some query sees.
+Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Costs& costs,
+                  Share share);
 
 }  // namespace cascadekv::planner

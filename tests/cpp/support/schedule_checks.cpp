@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
+#include <utility>
 
 namespace cascadekv::test {
 namespace {
@@ -57,18 +59,65 @@ AssertionResult covers_visible_keys(const Schedule& schedule, const Scenario& sc
   return AssertionSuccess();
 }
 
+AssertionResult names_requests_and_positions(const Schedule& schedule, const Scenario& scenario) {
+  const std::vector<Sight> sights = scenario.sights();
+  Integers rows_end(scenario.q_lens.size());
+  std::partial_sum(scenario.q_lens.begin(), scenario.q_lens.end(), rows_end.begin());
+  for (const TileQuery& query : schedule.queries) {
+    const int32_t request = sights.at(query.row).request;
+    // A request's last row sits at its last key.
+    const int32_t position = query.request_end - (rows_end[request] - query.row);
+    if (query.request != request || query.position != position) {
+      return AssertionFailure() << "row " << query.row << " has request " << query.request << " and position "
+                                << query.position << ", expected " << request << " and " << position;
+    }
+  }
+  return AssertionSuccess();
+}
+
+AssertionResult isolates_requests(const Schedule& schedule, const Scenario& scenario) {
+  const std::vector<Integers> slots = scenario.slots();
+  const std::vector<Sight> sights = scenario.sights();
+  Integers first_keys(slots.size(), kMaxCount);
+  for (const Sight& sight : sights)
+    first_keys[sight.request] = std::min(first_keys[sight.request], sight.begin);
+
+  for (const WorkItem& item : schedule.items) {
+    int32_t checked = -1;
+    for (const TileQuery& query : queries_of(schedule, item)) {
+      const int32_t request = sights.at(query.row).request;
+      if (std::exchange(checked, request) == request) continue;
+      const auto length = static_cast<int32_t>(slots[request].size());
+      for (int32_t key = item.key_begin; key < item.key_end; ++key) {
+        const int32_t position = length - query.request_end + key;
+        if (position < first_keys[request] || position >= length ||
+            slot_of(schedule, item, key) != slots[request][position]) {
+          return AssertionFailure() << "request " << request << ", which sees [" << first_keys[request]
+                                    << ", " << length << "), is in a tile that reads slot "
+                                    << slot_of(schedule, item, key) << " for " << position;
+        }
+      }
+    }
+  }
+  return AssertionSuccess();
+}
+
+AssertionResult keeps_items_within_limits(const Schedule& schedule, const MachineModel& machine) {
+  for (const WorkItem& item : schedule.items) {
+    const int32_t keys = item.key_end - item.key_begin;
+    if (item.queries < 1 || item.key_begin < 0 || keys < 1 || keys > machine.max_item_keys) {
+      return AssertionFailure() << "an item has " << item.queries << " queries and keys [" << item.key_begin
+                                << ", " << item.key_end << ")";
+    }
+  }
+  return AssertionSuccess();
+}
+
 AssertionResult reads_only_live_slots(const planner::Planned& planned, const Scenario& scenario) {
   const Schedule& schedule = planned.schedule;
   const std::vector<bool> seen = scenario.seen_slots();
   int32_t highest_page = -1;
   for (const WorkItem& item : schedule.items) {
-    if (item.key_begin < 0 || item.key_end <= item.key_begin || item.queries < 1) {
-      return AssertionFailure() << "an item has " << item.queries << " queries and keys [" << item.key_begin
-                                << ", " << item.key_end << ")";
-    }
-    for (const TileQuery& query : queries_of(schedule, item)) {
-      if (item.key_end > query.request_end) return AssertionFailure() << "reads past row " << query.row;
-    }
     for (int32_t key = item.key_begin; key < item.key_end; ++key) {
       const int32_t slot = slot_of(schedule, item, key);
       if (slot < 0 || !seen.at(slot)) return AssertionFailure() << "reads the dead slot " << slot;

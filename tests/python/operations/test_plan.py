@@ -86,7 +86,7 @@ def test_dtype_and_device_take_every_spelling(data, dtype):
     step.expect().check(run(plan, step))
 
 
-def two_families(data):
+def two_trees(data):
     """Three requests share 64 pages, and two of them 32 more. A fourth is on its own."""
     root, branch = range(64), range(64, 96)
     paths = [[*root, *branch, 96], [97, 98], [*root, 99], [*root, *branch, 100]]
@@ -94,7 +94,7 @@ def two_families(data):
 
 
 def test_describe_gives_the_forest(data):
-    step = two_families(data)
+    step = two_trees(data)
     description = step.plan(share="always").describe()
     nodes = description.nodes
     found = {
@@ -116,7 +116,7 @@ def test_describe_gives_the_forest(data):
 
 
 def test_describe_without_sharing(data):
-    description = two_families(data).plan(share="off", num_splits=1).describe()
+    description = two_trees(data).plan(share="off", num_splits=1).describe()
     assert description.bytes_read == description.bytes_read_unshared
     assert description.partial_states == 0
     assert all(node.requests == 1 for node in description.nodes if node.splits)
@@ -127,15 +127,15 @@ def test_num_splits_is_fewer_only_for_short_nodes(data):
     assert {(node.tokens, node.splits) for node in nodes} == {(2048, 4), (1, 1)}
 
 
-def test_num_splits_is_more_only_where_a_sum_would_lose_accuracy(device):
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}], ids=str)
+def test_num_splits_is_more_only_where_a_sum_would_lose_accuracy(device, options):
     def splits(tokens):
         table = ck.PageTable([0, 1], [0], [tokens], tokens)
-        plan = ck.plan(
-            table, q_heads=1, kv_heads=1, head_dim=64, dtype="float16", device=device, num_splits=1
-        )
-        return plan.describe().nodes[0].splits
+        heads = {"q_heads": 1, "kv_heads": 1, "head_dim": 64, "dtype": "float16"}
+        return ck.plan(table, device=device, num_splits=1, **heads, **options).describe().nodes[0].splits
 
-    assert [splits(2**16), splits(2**20)] == [1, 16]
+    assert splits(2**15) == 1
+    assert options or splits(2**20) == 32
 
 
 def test_dead_entries_are_not_shared(data):

@@ -60,6 +60,14 @@ def test_a_tree_a_thousand_deep(data):
     check_on_sample(data, table, 1000)
 
 
+def test_a_deep_tree_is_shared_with_few_partial_states(data):
+    """`share="always"` would need 500 for each request."""
+    table = chain(1000, page_size=64)
+    description = ck.plan(table, device=data.device, **HEADS).describe()
+    assert description.partial_states < 30 * 1000
+    assert description.bytes_read < description.bytes_read_unshared / 4
+
+
 @pytest.mark.parametrize("heads", [(256, 256), (256, 8), (256, 1)], ids=str)
 def test_256_heads(data, heads):
     steps.shared_prefix(data, 64, [0, 5, 40], heads=heads, q_lens=[1, 3, 1], causal=True).check()
