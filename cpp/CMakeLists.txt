@@ -36,12 +36,12 @@ if(CASCADEKV_WITH_VULKAN)
   set(shader_folder ${CMAKE_CURRENT_SOURCE_DIR}/src/backends/vulkan/shaders)
   file(GLOB vulkan_sources CONFIGURE_DEPENDS src/backends/vulkan/*.cpp)
   file(GLOB shaders CONFIGURE_DEPENDS ${shader_folder}/*.comp)
-  file(GLOB shader_parts CONFIGURE_DEPENDS ${shader_folder}/*.glsl)
+  file(GLOB shader_parts CONFIGURE_DEPENDS ${shader_folder}/*.glsl ${shader_folder}/*.py)
   foreach(shader IN LISTS shaders)
     cmake_path(GET shader STEM name)
     add_custom_command(OUTPUT ${name}_spirv.cpp
-      COMMAND ${Python_EXECUTABLE} ${shader_folder}/embed.py ${vulkan_compiler} ${shader} ${name}_spirv.cpp
-      DEPENDS ${shader} ${shader_parts} ${shader_folder}/embed.py VERBATIM)
+      COMMAND ${Python_EXECUTABLE} -B ${shader_folder}/embed.py ${vulkan_compiler} ${shader} ${name}_spirv.cpp
+      DEPENDS ${shader} ${shader_parts} VERBATIM)
     list(APPEND vulkan_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}_spirv.cpp)
   endforeach()
   # Vulkan's structures are filled by naming the few members that are not zero.

@@ -1,18 +1,11 @@
-// Each vector layer's conversions against the scalar ones, and the CPU's thread pool.
+// Each vector layer's conversions against the scalar ones.
 #include <gtest/gtest.h>
 
-#include <atomic>
-#include <cfenv>
-#include <chrono>
 #include <cmath>
-#include <stdexcept>
-#include <thread>
 
-#include "backends/cpu/cpu.h"
 #include "backends/cpu/elements.h"
 #include "backends/cpu/executor.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/thread_pool.h"
 
 namespace cascadekv::test {
 namespace {
@@ -34,7 +27,7 @@ void check_widening(const cpu::Kernels& kernels, DType dtype) {
 
 template <typename Element>
 void check_narrowing(const cpu::Kernels& kernels, DType dtype) {
-  // These low halves lie on and beside the ties of both types.
+  // These low halves lie on and next to the ties of both types.
   for (const std::uint32_t low : {0x0000, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff}) {
     std::vector<float> values(kPatterns);
     for (std::uint32_t high = 0; high < kPatterns; ++high)
@@ -85,7 +78,7 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
   std::vector<cpu::Float8> values(kCodes);
   for (int bits = 0; bits < kCodes; ++bits) values[bits].bits = bits;
   const CacheView cache{{keys.data()}, {values.data()}, 1, 1, 1, kCodes, kCodes, DType::float8_e4m3fn};
-  for (const int32_t heads : {1, 40}) {  // One for each kernel.
+  for (const int32_t heads : {1, 40}) {  // For the streaming kernel and for the wide one.
     std::vector<cpu::BFloat16> query(kCodes);
     std::vector<float> out(heads * kCodes);
     AttendArguments arguments;
@@ -105,65 +98,6 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
       ASSERT_PRED2(is_same_value, out[index], cpu::to_float(values[index % kCodes])) << index;
     }
   }
-}
-
-class ThreadPool : public testing::Test {
- protected:
-  void SetUp() override { cpu::set_thread_count(4); }
-  void TearDown() override { cpu::set_thread_count(previous_); }
-
- private:
-  int previous_ = cpu::thread_count();
-};
-
-TEST_F(ThreadPool, OthersTakeTheTasksBehindALongOne) {
-  constexpr int kShortTasks = 100;
-  std::atomic<int> finished{0};
-  int finished_meanwhile = 0;
-  cpu::parallel_for(1 + kShortTasks, [&](int64_t index) {
-    if (index > 0) {
-      ++finished;
-      return;
-    }
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
-    while (finished < kShortTasks && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
-    finished_meanwhile = finished;
-  });
-  EXPECT_EQ(finished_meanwhile, kShortTasks);
-}
-
-TEST_F(ThreadPool, RunsEachTaskOnceWhetherHelpersSpinOrSleep) {
-  for (int call = 0; call < 300; ++call) {
-    std::vector<int> visits(2 + call % 9);
-    cpu::parallel_for(std::ssize(visits), [&](int64_t index) {
-      if (call % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(index));
-      ++visits[index];
-    });
-    ASSERT_EQ(visits, std::vector<int>(visits.size(), 1)) << call;
-    std::this_thread::sleep_for(std::chrono::microseconds(call % 3 == 0 ? call : 0));
-  }
-}
-
-TEST_F(ThreadPool, HelpersRoundAsTheCallerDoes) {
-  for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
-    std::fesetround(mode);
-    std::vector<int> modes(16);
-    cpu::parallel_for(std::ssize(modes), [&](int64_t index) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      modes[index] = std::fegetround();
-    });
-    EXPECT_EQ(modes, std::vector<int>(modes.size(), mode));
-  }
-}
-
-TEST_F(ThreadPool, ReportsAFailureAndKeepsWorking) {
-  const auto fail_once = [](int64_t index) {
-    if (index == 17) throw std::length_error("task 17");
-  };
-  EXPECT_THROW(cpu::parallel_for(64, fail_once), std::length_error);
-  std::atomic<int64_t> sum{0};
-  cpu::parallel_for(64, [&](int64_t index) { sum += index; });
-  EXPECT_EQ(sum, 63 * 64 / 2);
 }
 
 }  // namespace

@@ -11,10 +11,12 @@
 #include <fstream>
 #include <iterator>
 #include <list>
+#include <map>
 #include <thread>
 #include <tuple>
 #include <utility>
 
+#include "backends/vulkan/executor.h"
 #include "backends/vulkan/gpu.h"
 #include "backends/vulkan/launches.h"
 #include "backends/vulkan/operations.h"
@@ -26,18 +28,19 @@
 namespace cascadekv::test {
 namespace {
 
-using vulkan::Card;
 using vulkan::Gpu;
+using vulkan::PhysicalDevice;
 
+constexpr size_t kMiB = 1 << 20;
 constexpr HeadShape kHeads{8, 2, 64, DType::float16};
 
 class Vulkan : public DeviceTest {
  protected:
-  [[nodiscard]] const Card& card() const { return vulkan::cards()[device.index]; }
+  [[nodiscard]] const PhysicalDevice& physical() const { return vulkan::physical_devices()[device.index]; }
   /// Like the library's own, it is never destroyed.
   [[nodiscard]] Gpu& spare_gpu() const {
     static auto& opened = *new std::list<Gpu>;
-    return opened.emplace_back(card());
+    return opened.emplace_back(physical());
   }
 };
 
@@ -63,8 +66,9 @@ std::string message_of(Work work) {
 
 TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
   std::ignore = Array({1}, DType::float32, device);
-  if (const char* width = std::getenv("LP_NATIVE_VECTOR_WIDTH"); width != nullptr && card().is_software()) {
-    EXPECT_EQ(card().subgroup_size, std::stoi(width) / 32);
+  if (const char* width = std::getenv("LP_NATIVE_VECTOR_WIDTH");
+      width != nullptr && physical().is_software()) {
+    EXPECT_EQ(physical().subgroup_size, std::stoi(width) / 32);
   }
   std::ifstream maps("/proc/self/maps");
   const bool has_layer =
@@ -75,8 +79,8 @@ TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
 
 TEST_P(Vulkan, ReadsAndWritesTheLastPageOfAPoolPastTheBindingRange) {
   constexpr int64_t kPageBytes = int64_t{2} * 16 * 2 * 64 * 2;
-  const auto wanted = static_cast<uint64_t>(1.1 * card().limits.maxStorageBufferRange);
-  const auto pages = static_cast<int32_t>(std::min(wanted, card().largest_allocation) / kPageBytes);
+  const auto wanted = static_cast<uint64_t>(1.1 * physical().limits.maxStorageBufferRange);
+  const auto pages = static_cast<int32_t>(std::min(wanted, physical().largest_allocation) / kPageBytes);
   const Buffer pool(Array({pages, 2, 16, 2, 64}, DType::float16, device));
   const Problem problem = Problem::normal(dense_scenario(16, 3), kHeads, random);
   const Tensor k = select(pool, 1, 0);
@@ -97,15 +101,17 @@ TEST_P(Vulkan, ReadsAndWritesTheLastPageOfAPoolPastTheBindingRange) {
 
 TEST_P(Vulkan, AnArrayPastTheAllocationLimitIsRefusedByName) {
   const auto bytes =
-      static_cast<int64_t>(std::min<uint64_t>(card().largest_allocation, uint64_t{1} << 60U) + 1);
-  if (static_cast<uint64_t>(bytes) <= card().largest_allocation) GTEST_SKIP() << "the driver states no limit";
+      static_cast<int64_t>(std::min<uint64_t>(physical().largest_allocation, uint64_t{1} << 60U) + 1);
+  if (static_cast<uint64_t>(bytes) <= physical().largest_allocation)
+    GTEST_SKIP() << "the driver states no limit";
   EXPECT_SAYS(message_of<MemoryError>([&] { Array({bytes}, DType::boolean, device); }),
               "maxMemoryAllocationSize");
 }
 
-TEST_P(Vulkan, ATaskOfSeveralLegsKeepsItsState) {
-  const int32_t leg = vulkan::choose_kernel(card(), {8, 2, 64, 64, DType::float16, DType::float16}).leg_keys;
-  Scenario scenario = shared_prefix(0, {2 * leg + 5, leg, 7, leg + 1}, 2, 16, random);
+TEST_P(Vulkan, ATaskOfSeveralPassesKeepsItsState) {
+  const int32_t pass =
+      vulkan::choose_kernel(physical(), {8, 2, 64, 64, DType::float16, DType::float16}).pass_keys;
+  Scenario scenario = shared_prefix(0, {2 * pass + 5, pass, 7, pass + 1}, 2, 16, random);
   scenario.options = {.causal = true, .num_splits = 1};
   const Problem problem = Problem::normal(scenario, kHeads, random);
   EXPECT_TRUE(matches(problem.on(device).run_paged(), problem.oracle(), Bound::per_element(kHeads.dtype)));
@@ -114,33 +120,34 @@ TEST_P(Vulkan, ATaskOfSeveralLegsKeepsItsState) {
 TEST_P(Vulkan, AVeryLongPrefillIsCutIntoShortDispatches) {
   constexpr int32_t kTokens = 1 << 18;
   const Heads heads{8, 2, 128, 128, DType::float16, DType::float16};
-  const vulkan::Kernel kernel = vulkan::choose_kernel(card(), heads);
+  const vulkan::Kernel kernel = vulkan::choose_kernel(physical(), heads);
   const Scenario scenario = dense_scenario(kTokens, kTokens);
   Schedule schedule =
       planner::make_plan(scenario.batch(), {.causal = true}, heads, kernel.model, {}).schedule;
-  const vulkan::Launches launches = vulkan::make_launches(card(), kernel, heads.qk_dim, schedule);
+  const vulkan::Launches launches = vulkan::make_launches(physical(), kernel, heads, schedule);
 
   const ScheduleView view = schedule.view();
-  std::vector<int32_t> legs_run(view.tasks, 0);
+  std::vector<int32_t> passes_run(view.tasks, 0);
   for (const vulkan::Launch& launch : launches.list) {
-    ASSERT_TRUE(launch.time <= vulkan::kLongestSubmission ||
+    ASSERT_TRUE(launch.time <= vulkan::kMaxSubmissionTime ||
                 std::cmp_less_equal(launch.tasks, kernel.model.workers));
-    for (uint32_t task = launch.part.first_group; task < launch.part.first_group + launch.tasks; ++task) {
-      ASSERT_EQ(legs_run.at(task)++, launch.part.leg);
+    for (uint32_t task = launch.push_constants.first_group;
+         task < launch.push_constants.first_group + launch.tasks; ++task) {
+      ASSERT_EQ(passes_run.at(task)++, launch.push_constants.pass);
     }
   }
   for (int32_t task = 0; task < view.tasks; ++task) {
     const WorkItem item = view.task(task).item;
-    ASSERT_GE(legs_run[task] * kernel.leg_keys, item.key_end - item.key_begin);
+    ASSERT_GE(passes_run[task] * kernel.pass_keys, item.key_end - item.key_begin);
   }
   EXPECT_LE(launches.carry_bytes, 64 << 20);
 }
 
 TEST_P(Vulkan, WorkPastTheBudgetGoesInAnotherSubmission) {
   Gpu& gpu = spare_gpu();
-  const std::array<std::byte, vulkan::Queue::kArgumentBytes> arguments{};
+  const std::array<std::byte, vulkan::Queue::kUniformBytes> arguments{};
   const vulkan::Dispatch idle{
-      gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 0.4 * vulkan::kLongestSubmission};
+      gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 0.4 * vulkan::kMaxSubmissionTime};
   gpu.queue.dispatch(std::vector(100, idle));
   EXPECT_EQ(gpu.queue.flush(), 50);
   gpu.queue.finish();
@@ -156,7 +163,7 @@ TEST_P(Vulkan, ASmallCallOnAnIdleDeviceStartsWithoutAWait) {
                             ++submissions;
                             return working(queue, count, info, fence);
                           });
-  const std::array<std::byte, vulkan::Queue::kArgumentBytes> arguments{};
+  const std::array<std::byte, vulkan::Queue::kUniformBytes> arguments{};
   const std::vector<vulkan::Dispatch> small{
       {gpu.pipelines.get(vulkan::shaders::merge_pair, {}), arguments, {}, 0, 1}};
   gpu.queue.dispatch(small);
@@ -217,14 +224,169 @@ TEST_P(Vulkan, AFailedAllocationLeavesTheDeviceUsable) {
   EXPECT_EQ(value, 7);
 }
 
+/// Counts the memory of a device, which it makes seem slow: work counts as done only once the host has
+/// waited.
+class SlowDevice {
+ public:
+  explicit SlowDevice(Gpu& gpu) {
+    vulkan::Driver& driver = gpu.driver;
+    real = driver;
+    sizes.clear();
+    allocations = live_bytes = peak_bytes = 0;
+    waited_for = 0;
+    is_full = false;
+    driver.vkAllocateMemory = [](VkDevice device, const VkMemoryAllocateInfo* info,
+                                 const VkAllocationCallbacks*, VkDeviceMemory* memory) {
+      if (is_full) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+      const VkResult result = real->vkAllocateMemory(device, info, nullptr, memory);
+      ++allocations;
+      live_bytes += sizes[*memory] = info->allocationSize;
+      peak_bytes = std::max(peak_bytes, live_bytes);
+      return result;
+    };
+    driver.vkFreeMemory = [](VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks*) {
+      live_bytes -= sizes[memory];
+      real->vkFreeMemory(device, memory, nullptr);
+    };
+    driver.vkWaitSemaphores = [](VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
+      waited_for = std::max(waited_for, *info->pValues);
+      return real->vkWaitSemaphores(device, info, timeout);
+    };
+    driver.vkGetSemaphoreCounterValue = [](VkDevice, VkSemaphore, uint64_t* value) {
+      *value = waited_for;
+      return VK_SUCCESS;
+    };
+  }
+
+  /// One slab for arrays and one for staging stay for reuse.
+  static constexpr size_t kIdleBytes = 64 * kMiB;
+
+  static inline size_t allocations;
+  static inline size_t live_bytes;
+  static inline size_t peak_bytes;
+  static inline uint64_t waited_for;
+  static inline bool is_full;
+
+ private:
+  static inline std::optional<vulkan::Driver> real;
+  static inline std::map<VkDeviceMemory, size_t> sizes;
+};
+
+/// Calls whose one row sees no key, so that they take no time but still write: the LSE becomes -inf.
+class EmptyCalls {
+ public:
+  explicit EmptyCalls(Gpu& gpu) : gpu_(gpu), memory_(gpu.memory.allocate(1024)) {
+    const float zero = 0;
+    gpu.upload(memory_.get(), &zero, sizeof(zero));
+    arguments_.result.lse = {.data = memory_.get()};
+    arguments_.result.out = {.data = static_cast<char*>(memory_.get()) + 256};
+  }
+
+  [[nodiscard]] std::unique_ptr<Executor> plan(size_t workspace_bytes) const {
+    const Heads heads{1, 1, 63, 63, DType::float32, DType::float32};
+    std::unique_ptr<Executor> executor = vulkan::make_executor(gpu_, heads);
+    executor->load({.merges = {{0, 0, 0}}, .slots = static_cast<int32_t>(workspace_bytes / 256)}, {});
+    return executor;
+  }
+  void run(Executor& plan) const { plan.attend(arguments_, {}); }
+  [[nodiscard]] float lse() const {
+    float value = kNaN;
+    gpu_.download(&value, memory_.get(), sizeof(value));
+    return value;
+  }
+
+ private:
+  Gpu& gpu_;
+  std::shared_ptr<void> memory_;
+  AttendArguments arguments_;
+};
+
+TEST_P(Vulkan, QueuedOneShotCallsHoldAboutOneWorkspace) {
+  Gpu& gpu = spare_gpu();
+  const SlowDevice slow(gpu);
+  const EmptyCalls calls(gpu);
+  for (int call = 0; call < 60; ++call) calls.run(*calls.plan(100 * kMiB));
+  EXPECT_EQ(SlowDevice::allocations, 3) << "two slabs and a workspace";
+  EXPECT_EQ(SlowDevice::peak_bytes, SlowDevice::kIdleBytes + 100 * kMiB);
+  for (size_t size = 101; size <= 110; ++size) calls.run(*calls.plan(size * kMiB));
+  EXPECT_EQ(SlowDevice::peak_bytes, SlowDevice::kIdleBytes + 110 * kMiB);
+  EXPECT_EQ(calls.lse(), -kInfinity);
+  EXPECT_EQ(SlowDevice::live_bytes, SlowDevice::kIdleBytes);
+}
+
+TEST_P(Vulkan, PlansShareAWorkspaceUntilTheLargeOnesAreGone) {
+  Gpu& gpu = spare_gpu();
+  const SlowDevice slow(gpu);
+  const EmptyCalls calls(gpu);
+  std::vector<std::unique_ptr<Executor>> plans;
+  for (const size_t size : {100, 100, 60, 100}) calls.run(*plans.emplace_back(calls.plan(size * kMiB)));
+  const std::unique_ptr<Executor> small = calls.plan(kMiB);
+  calls.run(*small);
+  EXPECT_EQ(SlowDevice::peak_bytes, SlowDevice::kIdleBytes + 100 * kMiB);
+  plans.clear();
+  gpu.queue.finish();
+  EXPECT_EQ(SlowDevice::live_bytes, SlowDevice::kIdleBytes);
+}
+
+TEST_P(Vulkan, ARunThatGetsNoWorkspaceWritesNothingAndKeepsNothing) {
+  Gpu& gpu = spare_gpu();
+  const SlowDevice slow(gpu);
+  const EmptyCalls calls(gpu);
+  std::unique_ptr<Executor> large = calls.plan(100 * kMiB);
+  const std::unique_ptr<Executor> borrower = calls.plan(20 * kMiB);
+  large = nullptr;
+  SlowDevice::is_full = true;
+  EXPECT_THROW(calls.run(*borrower), MemoryError);
+  EXPECT_THROW(std::ignore = calls.plan(200 * kMiB), MemoryError);
+  EXPECT_EQ(calls.lse(), 0);
+  EXPECT_EQ(SlowDevice::live_bytes, SlowDevice::kIdleBytes);
+  SlowDevice::is_full = false;
+  calls.run(*borrower);
+  EXPECT_EQ(calls.lse(), -kInfinity);
+}
+
+TEST_P(Vulkan, QueuedUploadsHoldBoundedStagingMemoryAndGiveItBack) {
+  Gpu& gpu = spare_gpu();
+  const SlowDevice slow(gpu);
+  const std::vector<char> source(7 * kMiB);
+  const std::shared_ptr<void> memory = gpu.memory.allocate(source.size());
+  for (int upload = 0; upload < 30; ++upload) gpu.upload(memory.get(), source.data(), source.size());
+  EXPECT_LE(SlowDevice::peak_bytes, SlowDevice::kIdleBytes + 64 * kMiB);
+  gpu.queue.finish();
+  EXPECT_EQ(SlowDevice::live_bytes, SlowDevice::kIdleBytes);
+}
+
+TEST_P(Vulkan, OnlyCallsOnAnExposedArrayWait) {
+  Gpu& gpu = spare_gpu();
+  const SlowDevice slow(gpu);
+  std::shared_ptr<void> exposed = gpu.memory.allocate(1024);
+  const std::shared_ptr<void> other = gpu.memory.allocate(1024);
+  if (gpu.memory.expose_to_host(static_cast<char*>(exposed.get()) + 512) == nullptr) {
+    GTEST_SKIP() << "the host cannot see this device's memory";
+  }
+  const auto copy_waits = [&](const void* source, void* target) {
+    const uint64_t before = SlowDevice::waited_for;
+    const std::array arrays{PageArrays{source, target, 16, 16}};
+    const std::array copies{PageCopy{0, 1}};
+    vulkan::copy_pages(gpu, {arrays, copies});
+    return SlowDevice::waited_for > before;
+  };
+  EXPECT_FALSE(copy_waits(other.get(), other.get()));
+  EXPECT_TRUE(copy_waits(exposed.get(), other.get()));
+  EXPECT_TRUE(copy_waits(other.get(), exposed.get()));
+  exposed = nullptr;
+  const std::shared_ptr<void> successor = gpu.memory.allocate(1024);
+  EXPECT_FALSE(copy_waits(successor.get(), successor.get()));
+}
+
 TEST_P(Vulkan, OnlyPrivateWritableMemoryIsImported) {
-  if (card().import_alignment == 0) GTEST_SKIP() << "the driver imports nothing";
+  if (physical().import_alignment == 0) GTEST_SKIP() << "the driver imports nothing";
   constexpr size_t kBytes = 1 << 20;
   Gpu& gpu = spare_gpu();
-  const auto imports = [&](int sharing, int later_rights) {
+  const auto imports = [&](int sharing, int later_protection) {
     auto* host =
         static_cast<char*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0));
-    EXPECT_EQ(mprotect(host + kBytes / 2, kBytes / 2, later_rights), 0);
+    EXPECT_EQ(mprotect(host + kBytes / 2, kBytes / 2, later_protection), 0);
     const bool is_imported = gpu.import_host(host, kBytes) != nullptr;
     munmap(host, kBytes);
     return is_imported;

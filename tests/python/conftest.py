@@ -9,9 +9,11 @@ a Vulkan driver that runs on the CPU takes only the few cases that `emulated_cas
 
 import os
 
-# Both are read on import. Several workers share one GPU, and BLAS threads only compete with the library's.
+# These are read on import. Several workers share one GPU, and the threads of NumPy's BLAS and of torch only
+# compete with the library's. OMP_NUM_THREADS would limit the library too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
 
 import zlib
 from collections import defaultdict

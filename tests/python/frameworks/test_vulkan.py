@@ -1,4 +1,4 @@
-"""What only Vulkan has: arrays that no framework knows, host arrays beside them, and a loader to find."""
+"""What only Vulkan has: arrays that no framework knows, host arrays mixed with them, and its loader."""
 
 import os
 import subprocess
@@ -93,7 +93,7 @@ def test_a_packed_cache_grows_on_the_device(data):
 
 
 def test_offsets_past_31_bits(data):
-    """In elements. Only float8 gets there within one allocation."""
+    """Offsets count elements, so only float8 can reach that far within one allocation."""
     if not machine.is_gpu(data.device):
         pytest.skip("a software driver allocates at most 2^31 bytes")
     step = steps.shared_prefix(data, 32, [3, 20], q_lens=[1, 20], causal=True, kv_dtype="float8_e4m3fn")
@@ -118,6 +118,27 @@ def test_dlpack_shares_memory_that_the_host_can_see_and_refuses_the_rest(data):
     expect_attention(q[1:], k, v).check(shared)
     shared.zero_()
     assert not out.numpy()[1:].any()
+
+
+def test_an_exported_array_is_current_after_every_call_that_uses_it(data):
+    step = steps.shared_prefix(data, 512, [3, 9])
+    plan, (q, k, v) = step.plan(), resident(*step.arrays)
+    out, values = resident(torch.zeros_like(step.q), torch.zeros_like(step.v))
+    if out.__dlpack_device__() != (1, 0):
+        pytest.skip("the host cannot see this device's memory")
+    seen_q, seen_out, seen_values = map(torch.from_dlpack, (q, out, values))
+
+    plan.run(q, k, v, out=out)
+    at_once = seen_out.clone()
+    step.expect().check(at_once)
+
+    tokens = data.normal(16, *step.v.shape[2:])
+    ck.append_kv(*resident(step.k), values, *resident(tokens, tokens, torch.arange(16)))
+    assert same_bits(seen_values[0].clone(), tokens)
+
+    result = plan.run(q, k, v)
+    seen_q.zero_()
+    assert same_bits(fetched(result), at_once)
 
 
 def test_arrays_and_plans_may_be_dropped_while_their_work_is_queued(data):

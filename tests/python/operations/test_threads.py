@@ -58,6 +58,18 @@ def test_a_call_releases_the_gil(data):
     assert len(results) == 1
 
 
+@pytest.mark.only_on("cpu")
+def test_plans_made_on_one_thread_run_side_by_side_on_others(data):
+    """They start with one workspace, which each must leave for that of the thread that runs it."""
+    problems = [steps.mixed(data) for _ in range(4)]
+    plans = [step.plan(share="always", num_splits=3) for step in problems]
+    alone = [plan.run(*step.arrays) for plan, step in zip(plans, problems, strict=True)]
+    problems[0].expect().check(alone[0])
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda plan, step: plan.run(*step.arrays), plans * 5, problems * 5))
+    assert same_bits(tuple(together), tuple(alone * 5))
+
+
 def test_independent_calls_from_several_threads(data):
     problems = [steps.mixed(data) for _ in range(4)]
     alone = [step.run() for step in problems]

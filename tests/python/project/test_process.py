@@ -29,12 +29,68 @@ def test_importing_starts_no_thread():
     assert before == after
 
 
+needs_two_cores = pytest.mark.skipif(ck.get_num_threads() < 2, reason="the default is one thread anyway")
+
+
+def default_threads(setup=""):
+    """In a process that runs `setup` before it imports the library."""
+    (count,) = output_of(f"{setup}\nimport cascadekv as ck\nprint(ck.get_num_threads())")
+    return int(count)
+
+
 def test_default_thread_count_is_the_affinity_mask():
+    assert default_threads("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])") == 1
+
+
+@needs_two_cores
+def test_omp_num_threads_only_lowers_the_default(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = default_threads()
+    for value, expected in {"1": 1, "1,8": 1, "99999": cores, "0": cores, "many": cores}.items():
+        monkeypatch.setenv("OMP_NUM_THREADS", value)
+        assert default_threads() == expected, value
+
+
+@needs_two_cores
+def test_the_cores_of_a_process_stay_usable_after_openmp_binds_its_main_thread(monkeypatch):
+    unbound = default_threads()
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
     assert output_of("""
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        cores = os.sched_getaffinity(0)
+        import torch
         import cascadekv as ck
-        print(ck.get_num_threads())
-    """) == ["1"]
+        own, others = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+        attend()
+        workers = set(os.listdir("/proc/self/task")) - others
+        print(len(own), ck.get_num_threads(), len(workers) + 1, os.sched_getaffinity(0) == own)
+        print(all(os.sched_getaffinity(int(worker)) == cores - own for worker in workers))
+    """) == ["1", str(unbound), str(unbound), "True", "True"]
+    assert default_threads("os.sched_setaffinity(0, [max(os.sched_getaffinity(0))]); import torch") == 1
+
+
+def test_cpu_plans_share_a_workspace_and_give_it_back():
+    one, many, none = map(
+        int,
+        output_of("""
+        import cascadekv as ck
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE") >> 20
+        def plan(splits):
+            table = ck.PageTable([0, 1], [0], [100_000], 100_000)
+            heads = {"q_heads": 64, "kv_heads": 1, "head_dim": 512, "dtype": "float32"}
+            return ck.plan(table, num_splits=splits, device="cpu", **heads)
+        start, plans = megabytes(), [plan(1000)]
+        print(megabytes() - start)
+        plans += [plan(1000) for _ in range(8)]
+        small = plan(2)
+        print(megabytes() - start)
+        del plans
+        print(megabytes() - start)
+    """),
+    )
+    assert one >= 125
+    assert many < one + 20
+    assert none < 20
 
 
 def test_parent_and_child_work_after_fork():

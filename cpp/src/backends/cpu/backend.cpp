@@ -1,17 +1,15 @@
 #include <cstring>
-#include <new>
 
 #include "backends/cpu/append.h"
 #include "backends/cpu/copy_pages.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/executor.h"
+#include "backends/cpu/memory.h"
 #include "backends/cpu/merge.h"
 #include "contract/text.h"
 
 namespace cascadekv::cpu {
 namespace {
-
-constexpr std::align_val_t kAlignment{64};
 
 class CpuBackend final : public Backend {
  public:
@@ -39,9 +37,7 @@ class CpuBackend final : public Backend {
   /// Slots are host memory here, so the api layer has checked them.
   std::optional<int64_t> take_bad_slot() override { return std::nullopt; }
 
-  std::shared_ptr<void> allocate(std::size_t bytes) override {
-    return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};
-  }
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return cpu::allocate(bytes); }
   void copy(void* destination, const void* source, std::size_t bytes) override {
     std::memcpy(destination, source, bytes);
   }

@@ -38,15 +38,16 @@ inline float to_float(Float16 value) {
   return std::bit_cast<float>(sign | bits);
 }
 
-/// The float16 bits of a float8 over 256, from its sign-extended bits, for one value or a vector of them.
-/// The exponent's top bit starts as a copy of the sign. The sum cancels it, except where NaN carries into it.
+/// Turns the sign-extended bits of a float8 x into the float16 bits of x / 256, for one value or a vector.
+/// The shift leaves a copy of the sign in bit 14, the exponent's top bit, which must be 0 for a number and 1
+/// for NaN. Adding 0x80 carries into bit 14 only for NaN, so the XOR gives both.
 template <typename Halves>
 [[gnu::always_inline]] inline void float8_to_float16(Halves& bits) {
   bits <<= 7;
   bits ^= (bits + 0x80) & 0x4000;
 }
 
-/// What a vector load of an element falls short by. Kernels fold it into their scales.
+/// A vector load gives the stored value divided by this. Kernels multiply their scales by it.
 template <typename Element>
 inline constexpr float kLoadDivisor = std::is_same_v<Element, Float8> ? 256 : 1;
 
@@ -72,7 +73,7 @@ inline void store(Float16* target, float value) {
   if (magnitude >= 0x47800000U) {
     half = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
   } else if (magnitude < 0x38800000U) {
-    // Beside 0.5, float32 has the spacing of float16's subnormals, so the addition does the rounding.
+    // Near 0.5, float32 has the spacing of float16's subnormals, so the addition does the rounding.
     half = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3f000000U;
   } else {
     half = (magnitude - ((127U - 15U) << 23U) + 0xfffU + (magnitude >> 13U & 1U)) >> 13U;
@@ -80,12 +81,12 @@ inline void store(Float16* target, float value) {
   target->bits = (bits >> 16U & 0x8000U) | half;
 }
 
-/// Saturates, having no infinity.
+/// Saturates, because the type has no infinity.
 inline void store(Float8* target, float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = std::min(bits & 0x7fffffffU, std::bit_cast<std::uint32_t>(kLargestFloat8));
   std::uint32_t code = (magnitude - ((127U - 7U) << 23U) + 0x7ffffU + (magnitude >> 20U & 1U)) >> 20U;
-  // Beside 2^14, float32 has the spacing of float8's subnormals.
+  // Near 2^14, float32 has the spacing of float8's subnormals.
   if (magnitude < 0x3c800000U) code = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F);
   if ((bits & 0x7fffffffU) > 0x7f800000U) code = 0x7fU;
   target->bits = (bits >> 24U & 0x80U) | (code & 0x7fU);

@@ -1,62 +1,26 @@
 #include "backends/cpu/executor.h"
 
-#include <cmath>
-
-#include "backends/cpu/cpu.h"
+#include "backends/cpu/costs.h"
+#include "backends/cpu/memory.h"
 #include "backends/cpu/merge.h"
 #include "backends/cpu/thread_pool.h"
+#include "backends/shared_workspace.h"
 
 namespace cascadekv::cpu {
 namespace {
 
-/// Nanoseconds of work that one thread finishes about as soon as several, which must first be woken.
-constexpr double kWorthSharing = 30'000;
+/// A run has ended when it returns, so the plans that one thread runs can share their partial states' memory.
+thread_local SharedWorkspace workspace;
 
-/// Streaming is fitted to one Zen 3 core with the keys in cache, for head sizes of 64 to 256.
-MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
-  const double vectors = ceil_div(heads.qk_dim, kernels.lanes);
-  const double per_row = 0.355 * vectors + 0.4;  // Two multiply-adds for each vector, and the softmax.
-  MachineModel model;
-  for (int32_t rows = 1; rows <= kMaxStreamingRows; ++rows) {
-    model.tiles.push_back(
-        {rows, 1.3 * per_row * rows + 0.5 * vectors, 300 + 2.0 * heads.qk_dim * rows, true});
-  }
-  const WideCost wide = kernels.wide_cost(heads);
-  for (int32_t rows = round_up(kMaxStreamingRows + 1, wide.row_step); rows <= kMaxTileRows;
-       rows += wide.row_step) {
-    model.tiles.push_back({rows, wide.per_score * rows + wide.per_key, 1500 + wide.per_row * rows});
-  }
-  model.workers = thread_count();
-  model.key_step = 32;
-  // Cores share the same channels: two of a Zen 3 stream 25 to 32, and sixteen of a Xeon 60 to 150.
-  model.bytes_per_ns = 22 * std::sqrt(model.workers);
-  model.partial_bytes_per_ns = 6.0 * model.workers;
-  // Some cores are smaller than others, or shared with another thread or guest.
-  model.unevenness = model.workers > 1 ? 0.25 : 0;
-  model.pieces_per_worker = 16;
-  model.merge_start = kWorthSharing / 2;  // Splitting a lone item also means waking the other threads.
-  return model;
-}
-
-/// What a schedule would take one thread, memory being no limit.
-double serial_time(const Schedule& schedule, const MachineModel& model) {
-  double time = 0;
-  for (const WorkItem& item : schedule.items) {
-    const TileClass& tile = model.tile_for(item.queries * schedule.slicing.width);
-    time += tile.per_task + tile.per_key * (item.key_end - item.key_begin);
-  }
-  return time * schedule.slicing.count;
-}
-
-void run_in_stages(AttendKernel kernel, const Run& run, Task task) {
+void run_in_passes(AttendKernel kernel, const Run& run, Task task) {
   const int32_t key_end = task.item.key_end;
-  if (key_end - task.item.key_begin <= kStageKeys) {
+  if (key_end - task.item.key_begin <= kKeysPerPass) {
     kernel(run, task);
     return;
   }
-  StagedSums sums(run.partials.dim);
+  PassSums sums(run.arguments.cache.v_dim);
   for (; task.item.key_begin < key_end; task.item.key_begin = task.item.key_end) {
-    task.item.key_end = std::min(key_end, task.item.key_begin + kStageKeys);
+    task.item.key_end = std::min(key_end, task.item.key_begin + kKeysPerPass);
     kernel({run.arguments, run.schedule, run.partials, &sums, task.item.key_end == key_end}, task);
   }
 }
@@ -69,44 +33,51 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] std::string_view kernel() const override { return kernels_.name; }
 
   void load(Schedule schedule, Stream /*stream*/) override {
-    if (const int64_t floats = Partials::floats_for(schedule.slots, heads_); floats > workspace_floats_) {
-      workspace_ = std::make_unique_for_overwrite<float[]>(floats);
-      workspace_floats_ = floats;
-    }
-    is_small_ = serial_time(schedule, model()) < kWorthSharing;
+    const bool is_small = serial_time(schedule, model()) < kMinParallelTime;
+    retained_workspace_ = lease_workspace(schedule).retained;
     schedule_ = std::move(schedule);
+    is_serial_ = is_small || (schedule_.items.size() == 1 && is_streaming(schedule_.items[0]));
   }
 
   void attend(const AttendArguments& arguments, Stream /*stream*/) override {
-    const Run run{arguments, schedule_.view(), Partials::over(workspace_.get(), schedule_.slots, heads_)};
-    const auto streams = [&](const WorkItem& item) {
-      return item.queries * schedule_.slicing.width <= kMaxStreamingRows;
-    };
+    const SharedWorkspace::Lease lease = lease_workspace(schedule_);
+    retained_workspace_ = lease.retained;
+    const Run run{arguments, schedule_.view(),
+                  Partials::over(static_cast<float*>(lease.memory.get()), schedule_.slots, heads_)};
     const auto run_task = [&](int64_t index) {
       const Task task = run.schedule.task(static_cast<int32_t>(index));
-      if (!streams(task.item)) {
-        run_in_stages(kernels_.attend_wide, run, task);
+      if (!is_streaming(task.item)) {
+        run_in_passes(kernels_.attend_wide, run, task);
       } else if (task.slice.first_head == 0) {
-        run_in_stages(kernels_.attend_streaming, run, task);
+        run_in_passes(kernels_.attend_streaming, run, task);
       }
     };
-    if (is_small_ || (schedule_.items.size() == 1 && streams(schedule_.items[0]))) {
+    if (is_serial_) {
       for (int32_t index = 0; index < run.schedule.tasks; ++index) run_task(index);
     } else {
       parallel_for(run.schedule.tasks, run_task);
     }
     if (const auto count = static_cast<int32_t>(schedule_.merges.size()); count > 0) {
-      merge(kernels_, run.partials.merge(schedule_.merges.data(), count, arguments.result));
+      MergeArguments partials = run.partials.merge(schedule_.merges.data(), count, arguments.result);
+      partials.lse_to_log2 = kLog2E;  // finish_row writes natural logarithms.
+      merge(kernels_, partials);
     }
   }
 
  private:
+  [[nodiscard]] bool is_streaming(const WorkItem& item) const {
+    return item.queries * schedule_.slicing.width <= kMaxStreamingRows;
+  }
+
+  [[nodiscard]] SharedWorkspace::Lease lease_workspace(const Schedule& schedule) const {
+    return workspace.lease(Partials::floats_for(schedule.slots, heads_) * sizeof(float), allocate);
+  }
+
   const Kernels& kernels_;
   Heads heads_;
   Schedule schedule_;
-  bool is_small_ = false;
-  std::unique_ptr<float[]> workspace_;
-  int64_t workspace_floats_ = 0;
+  bool is_serial_ = false;  // The calling thread runs every task.
+  std::shared_ptr<void> retained_workspace_;
 };
 
 }  // namespace

@@ -1,11 +1,10 @@
 #include "backends/cpu/kernels.h"
 
-#if defined(__x86_64__) && defined(__linux__)
+#ifdef __x86_64__
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
+#include "backends/cpu/operating_system.h"
 #include "contract/forced_family.h"
 
 namespace cascadekv::cpu {
@@ -17,20 +16,13 @@ bool has_avx512bf16() {
          __builtin_cpu_supports("avx512bf16");
 }
 
-/// Linux saves the tile registers only for a process that has asked, and may refuse.
-bool acquire_amx() {
-#ifdef __linux__
-  constexpr unsigned kTilesOfBFloat16 = 1U << 22U | 1U << 24U;
-  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
-  constexpr int kTileData = 18;
+bool can_use_amx() {
+  constexpr unsigned kAmxBFloat16AndTiles = 1U << 22U | 1U << 24U;  // In EDX of CPUID leaf 7.
   unsigned unused = 0;
   unsigned features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kTilesOfBFloat16) == kTilesOfBFloat16 && has_avx512bf16() &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
+         (features & kAmxBFloat16AndTiles) == kAmxBFloat16AndTiles && has_avx512bf16() &&
+         request_amx_permission();
 }
 #endif
 
@@ -39,11 +31,11 @@ bool acquire_amx() {
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef __x86_64__
-  static const bool has_amx = acquire_amx();
+  static const bool has_amx = can_use_amx();
   if (has_amx) usable.push_back(&amx_kernels());
   if (__builtin_cpu_supports("avx512bw")) usable.push_back(&avx512_kernels());
   if (has_avx512bf16()) {
-    // Only AMD's dot products are known to beat float32, so elsewhere they rank after it.
+    // bfloat16 dot products are known to beat float32 only on AMD, so elsewhere they rank after avx512.
     usable.insert(usable.end() - (__builtin_cpu_is("amd") ? 1 : 0), &avx512bf16_kernels());
   }
   // Every processor with AVX2 also has F16C, which older compilers cannot ask about.

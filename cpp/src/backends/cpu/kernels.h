@@ -1,12 +1,13 @@
-// The kernels of one instruction set.
+// A kernel family: the kernels for one instruction set.
 #pragma once
 
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/costs.h"
 #include "backends/cpu/elements.h"
-#include "backends/cpu/staged_sums.h"
+#include "backends/cpu/pass_sums.h"
 #include "contract/arguments.h"
 #include "contract/partials.h"
 
@@ -21,16 +22,8 @@ struct Run {
   const AttendArguments& arguments;
   ScheduleView schedule;
   Partials partials;
-  StagedSums* stages = nullptr;  ///< Only while a long item runs in stages.
-  bool is_last_stage = true;
-};
-
-/// What attend_wide takes one core, in nanoseconds, with the keys in cache.
-struct WideCost {
-  int32_t row_step;  ///< Rows are computed this many at a time.
-  double per_score;
-  double per_key;
-  double per_row;
+  PassSums* passes = nullptr;  ///< Only while a long item runs in passes.
+  bool is_last_pass = true;
 };
 
 using AttendKernel = void (*)(const Run& run, const Task& task);
@@ -41,7 +34,7 @@ struct Kernels {
 
   AttendKernel attend_streaming;  ///< Runs the task's item for every head slice, not only the task's own.
   AttendKernel attend_wide;
-  WideCost (*wide_cost)(const Heads& heads);
+  WideTraits (*wide_traits)(const Heads& heads);
 
   /// target[i] += weight * source[i]
   void (*accumulate)(float* target, const void* source, DType dtype, float weight, int32_t count);
@@ -51,7 +44,7 @@ struct Kernels {
   void (*quantize)(Float8* target, const void* source, DType dtype, float scale, int32_t count);
 };
 
-/// Those that this processor can run, best first.
+/// The families that this processor can run, best first.
 std::vector<const Kernels*> usable_kernels();
 
 /// The best, unless CASCADEKV_CPU_KERNELS names another.

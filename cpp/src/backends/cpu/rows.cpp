@@ -1,23 +1,57 @@
 #include "backends/cpu/rows.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <memory>
 
 #include "backends/cpu/elements.h"
+#include "backends/cpu/memory.h"
 #include "contract/softmax.h"
 
 namespace cascadekv::cpu {
-
 namespace {
 
-struct alignas(64) Line {
-  float values[16];
+constexpr size_t kFloatsPerLine = kCacheLine / sizeof(float);
+
+struct alignas(kCacheLine) Line {
+  float values[kFloatsPerLine];
 };
 
-thread_local std::vector<Line> lines;
+thread_local std::vector<Line> scratch;
+
+/// Divides a row's values by the softmax denominator, in which `sink` is one more logit, and returns the LSE.
+float store_normalized(const Kernels& kernels, void* target, DType dtype, int32_t dim, WeightedSum sum,
+                       float sink) {
+  double factor = 0;
+  float lse = sink;
+  if (sum.total != 0) {
+    // Both terms are relative to the larger of the shift and the sink, so neither can overflow.
+    const bool sink_leads = sink > sum.shift;
+    const float ratio = sink == -kInfinity ? 0 : std::exp(-std::abs(sink - sum.shift));
+    const float keys_weight = sink_leads ? ratio : 1;
+    const float denominator = sum.total * keys_weight + (sink_leads ? 1 : ratio);
+    factor = sum.scale * (keys_weight / denominator);
+    lse = (sink_leads ? sink : sum.shift) + std::log(denominator);
+  }
+  if (factor == 0 || std::isnormal(static_cast<float>(factor))) {
+    kernels.narrow(target, dtype, sum.values, static_cast<float>(factor), dim);
+  } else {  // An extreme v_scale can put the factor outside float32's range, although the results are inside.
+    std::array<float, kMaxHeadDim> scaled;
+    for (int32_t channel = 0; channel < dim; ++channel)
+      scaled[channel] = static_cast<float>(sum.values[channel] * factor);
+    kernels.narrow(target, dtype, scaled.data(), 1, dim);
+  }
+  return lse;
+}
 
 }  // namespace
+
+LogitScale logit_scale(const AttendArguments& arguments, int32_t kv_head, float load_divisor) {
+  constexpr double kMaxEarly = 0x1p20;
+  const double scale = double{arguments.scale} * arguments.cache.k_scale[kv_head] * load_divisor;
+  if (std::abs(scale) > kMaxEarly) return {kMaxEarly, static_cast<float>(scale / kMaxEarly)};
+  return {static_cast<float>(scale), 1};
+}
 
 void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* k_offsets,
                  int64_t* v_offsets) {
@@ -35,24 +69,24 @@ void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* 
   }
 }
 
-void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock block, float* scores,
+void apply_masks(const AttendArguments& arguments, const Row& row, KeyBlock block, float* logits,
                  int32_t stride) {
   const auto clamped = [&](int64_t key) { return std::clamp<int64_t>(key - block.first, 0, block.count); };
   const int64_t begin = clamped(row.query.visible_begin);
   const int64_t end = clamped(row.query.visible_end);
-  for (int64_t key = 0; key < begin; ++key) scores[key * stride] = -kInfinity;
-  for (int64_t key = end; key < block.count; ++key) scores[key * stride] = -kInfinity;
+  for (int64_t key = 0; key < begin; ++key) logits[key * stride] = -kInfinity;
+  for (int64_t key = end; key < block.count; ++key) logits[key * stride] = -kInfinity;
 
   const RowsView& mask = arguments.mask;
   if (mask.data == nullptr) return;
   const int64_t mask_begin = row.query.request_end - arguments.mask_columns;
   const int64_t first_column = mask.offset(row.query.row, row.head) + block.first - mask_begin;
   for (int64_t key = std::max(begin, clamped(mask_begin)); key < end; ++key) {
-    float& score = scores[key * stride];
+    float& logit = logits[key * stride];
     if (mask.dtype != DType::boolean) {
-      score = add_bias(score, load_float(mask.data, mask.dtype, first_column + key));
+      logit = add_bias(logit, load_float(mask.data, mask.dtype, first_column + key));
     } else if (static_cast<const std::uint8_t*>(mask.data)[first_column + key] == 0) {
-      score = -kInfinity;
+      logit = -kInfinity;
     }
   }
 }
@@ -60,11 +94,10 @@ void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock bloc
 void write_result(const Kernels& kernels, const Destination& result, int32_t row, int32_t head, int32_t dim,
                   WeightedSum sum) {
   const RowsView& sinks = result.sinks;
-  const float sink = sinks.data == nullptr ? -kInfinity : load_float(sinks.data, sinks.dtype, head) * kLog2E;
-  const Normalizer normalizer = normalize(sum.shift, sum.total, sink);
-  kernels.narrow(row_address(result.out, row, head), result.out.dtype, sum.values,
-                 normalizer.factor * sum.scale, dim);
-  if (result.lse.data != nullptr) lse_at(result.lse, row, head) = normalizer.lse * result.lse_from_log2;
+  const float sink = sinks.data == nullptr ? -kInfinity : load_float(sinks.data, sinks.dtype, head);
+  const float lse =
+      store_normalized(kernels, row_address(result.out, row, head), result.out.dtype, dim, sum, sink);
+  if (result.lse.data != nullptr) lse_at(result.lse, row, head) = lse * (kLog2E * result.lse_from_log2);
 }
 
 std::span<const char> destination_of(const Run& run, const WorkItem& item, const Row& row) {
@@ -80,8 +113,8 @@ std::span<const char> destination_of(const Run& run, const WorkItem& item, const
 
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,
                 WeightedSum sum) {
-  if (run.stages != nullptr) sum = run.stages->add(row.query.row, row.head, sum);
-  if (!run.is_last_stage) return;
+  if (run.passes != nullptr) sum = run.passes->add(row.query.row, row.head, sum);
+  if (!run.is_last_pass) return;
   const Partials& partials = run.partials;
   sum.scale *= run.arguments.cache.v_scale[row.kv_head];
   if (row.query.first_slot == TileQuery::kFinal) {
@@ -89,15 +122,13 @@ void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, co
     return;
   }
   const int64_t index = partials.index(row.query.first_slot + item.split, row.head);
-  const Normalizer normalizer = normalize(sum.shift, sum.total);
-  kernels.narrow(partials.out + index * partials.dim, DType::float32, sum.values,
-                 normalizer.factor * sum.scale, partials.dim);
-  partials.lse[index] = normalizer.lse;
+  partials.lse[index] = store_normalized(kernels, partials.out + index * partials.dim, DType::float32,
+                                         partials.dim, sum, -kInfinity);
 }
 
 float* thread_scratch(size_t floats) {
-  lines.resize(std::max(lines.size(), ceil_div<size_t>(floats, 16)));
-  return reinterpret_cast<float*>(lines.data());
+  scratch.resize(std::max(scratch.size(), ceil_div(floats, kFloatsPerLine)));
+  return reinterpret_cast<float*>(scratch.data());
 }
 
 }  // namespace cascadekv::cpu

@@ -1,4 +1,4 @@
-// The scalar work around a task's arithmetic: who its rows are, what they see and where they go.
+// The scalar code around a task's vector arithmetic: finding its rows and keys, masking, and writing results.
 #pragma once
 
 #include <algorithm>
@@ -20,19 +20,29 @@ inline Row row_of(const Run& run, const Task& task, int32_t index) {
           task.slice.first_head + index % task.slice.heads, task.slice.kv_head};
 }
 
+/// logit = (q * early) . k * late. Scaling q is free, so `late` is 1 unless the scale is so large that scaled
+/// queries or their products could overflow where the logits, or their soft cap, do not.
+struct LogitScale {
+  float early;
+  float late;
+};
+
+/// For keys that are loaded divided by `load_divisor`.
+LogitScale logit_scale(const AttendArguments& arguments, int32_t kv_head, float load_divisor);
+
 /// Keys [first, first + count) of an item.
 struct KeyBlock {
   int32_t first;
   int32_t count;
 };
 
-/// What a panel of rows sees.
-struct Sight {
+/// The keys that a group of rows can see.
+struct VisibleKeys {
   static constexpr int32_t kLast = std::numeric_limits<int32_t>::max();
 
-  TileQuery common{0, 0, kLast, kLast,
-                   0, 0, 0};  ///< The keys that every row sees, and the earliest request_end.
-  int32_t begin = kLast;      ///< The keys that any row sees.
+  /// The keys that every row sees, and the earliest request_end.
+  TileQuery common{0, 0, kLast, kLast, 0, 0, 0};
+  int32_t begin = kLast;  ///< The keys that any row sees.
   int32_t end = 0;
 
   void include(const TileQuery& query) {
@@ -43,8 +53,8 @@ struct Sight {
     end = std::max(end, query.visible_end);
   }
 
-  /// Its count is not above 0 if no row sees the block.
-  [[nodiscard]] KeyBlock seen_in(KeyBlock block) const {
+  /// The part of a block that any row sees. If there is none, its count is 0 or less.
+  [[nodiscard]] KeyBlock within(KeyBlock block) const {
     const int32_t first = std::max(block.first, begin);
     return {first, std::min(block.first + block.count, end) - first};
   }
@@ -54,24 +64,27 @@ struct Sight {
 void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* k_offsets,
                  int64_t* v_offsets);
 
-/// Whether edit_scores would change anything.
-inline bool needs_edit(const AttendArguments& arguments, const TileQuery& query, KeyBlock block) {
+/// Whether apply_masks would change anything.
+inline bool needs_masking(const AttendArguments& arguments, const TileQuery& query, KeyBlock block) {
   const int32_t end = block.first + block.count;
   return query.visible_begin > block.first || query.visible_end < end ||
          query.request_end - arguments.mask_columns < end;
 }
 
-/// Applies the mask and the visible interval to one row's scaled and capped scores, `stride` apart.
-void edit_scores(const AttendArguments& arguments, const Row& row, KeyBlock block, float* scores,
+/// Applies the visible interval (causal and window) and the user's mask to one row's logits, which are
+/// already scaled and capped, and lie `stride` apart.
+void apply_masks(const AttendArguments& arguments, const Row& row, KeyBlock block, float* logits,
                  int32_t stride);
 
-/// The bytes that finish_row will write, but for the LSE.
+/// The bytes that finish_row will write, except for the LSE.
 std::span<const char> destination_of(const Run& run, const WorkItem& item, const Row& row);
 
-/// Normalizes a row into its partial state, or into the output if the item is its only one.
+/// Normalizes a row into its partial state, or into the output if the item is its only one. Before the last
+/// pass of an item, it only adds to `run.passes`.
 void finish_row(const Kernels& kernels, const Run& run, const WorkItem& item, const Row& row,
                 WeightedSum sum);
 
+/// Normalizes a row into the output, with its sink.
 void write_result(const Kernels& kernels, const Destination& result, int32_t row, int32_t head, int32_t dim,
                   WeightedSum sum);
 

@@ -1,26 +1,21 @@
 #include "backends/cpu/thread_pool.h"
 
 #include <pthread.h>
-#include <sched.h>
-#ifdef __linux__
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
 
-#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
-#include <climits>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/default_threads.h"
+#include "backends/cpu/operating_system.h"
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
@@ -29,21 +24,13 @@ namespace {
 
 using Body = std::function<void(std::int64_t)>;
 
-/// How long a thread that has run out of tasks waits awake for the others, since more work often follows.
+/// How long a thread that has run out of tasks spins while others still work, since another job often
+/// follows.
 constexpr std::chrono::microseconds kSpinWithinCall{500};
-/// Long enough to bridge the two phases of one call, short enough to leave the cores to others between calls.
+/// Long enough to last from attention to its merge, and short enough to free the cores between calls.
 constexpr std::chrono::microseconds kSpinAfterCall{50};
 
-int available_cores() {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
-
-/// It does not yield: a thread of another runtime that is also spinning would keep the core for a whole
-/// slice.
+/// It never yields, because a spinning thread of another runtime would then keep the core for a time slice.
 template <typename Condition>
 void spin_until(std::chrono::microseconds limit, Condition is_met) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
@@ -54,29 +41,19 @@ void spin_until(std::chrono::microseconds limit, Condition is_met) {
   }
 }
 
-/// A number that threads can sleep on. With a condition variable they would queue for its mutex as they wake,
-/// and std::atomic::wait yields before it sleeps.
+/// A number that threads can sleep on. With a condition variable they would queue for its mutex as they wake.
 class alignas(64) Counter {
  public:
   std::atomic<std::uint32_t> value{0};
 
   void sleep_while(std::uint32_t old) {
     ++sleepers_;
-#ifdef __linux__
-    while (value == old) syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);
-#else
-    value.wait(old);
-#endif
+    wait_while_equal(value, old);
     --sleepers_;
   }
 
   void wake_all() {
-    if (sleepers_ == 0) return;
-#ifdef __linux__
-    syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX);
-#else
-    value.notify_all();
-#endif
+    if (sleepers_ > 0) wake_waiters(value);
   }
 
  private:
@@ -90,10 +67,11 @@ struct Job {
   std::atomic<std::int64_t> next{0};
   std::atomic_flag has_failed{};
   std::exception_ptr failure{};
-  /// The caller's rounding and flushing of subnormals, so that bits do not depend on who takes a task.
-  std::fenv_t arithmetic{};
+  /// The caller's rounding and flush-to-zero modes, so that results do not depend on which thread runs a
+  /// task.
+  std::fenv_t float_modes{};
 
-  void drain() {
+  void run_tasks() {
     try {
       for (std::int64_t index = next++; index < count; index = next++) body(index);
     } catch (...) {
@@ -102,128 +80,119 @@ struct Job {
   }
 };
 
-/// The threads beside the caller's. One that wakes late finds the job withdrawn, so nobody waits for it.
-class Helpers {
+/// The threads other than the caller's. One that wakes late finds the job gone, so nobody waits for it.
+class Workers {
  public:
-  Helpers() = default;
-  Helpers(const Helpers&) = delete;
-  Helpers& operator=(const Helpers&) = delete;
+  Workers() = default;
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
 
-  ~Helpers() {
+  ~Workers() {
     is_stopping_ = true;
-    announce();
+    notify();
     for (std::thread& thread : threads_) thread.join();
   }
 
-  void grow_to(size_t count) {
-    while (threads_.size() < count) {
+  [[nodiscard]] int count() const { return static_cast<int>(threads_.size()); }
+
+  void grow_to(int wanted) {
+    while (count() < wanted) {
       try {
-        threads_.emplace_back([this] { serve(); });
+        threads_.emplace_back([this] { worker_loop(); });
       } catch (const std::system_error& error) {
-        throw MemoryError(text("the system refuses thread ", threads_.size() + 2, " of ", count + 1, " (",
+        throw MemoryError(text("the system refuses thread ", count() + 2, " of ", wanted + 1, " (",
                                error.what(), "); ask set_num_threads for fewer"));
       }
-      avoided_core_ = -1;
+      callers_core_.reset();
     }
   }
 
   void run(Job& job) {
-    avoid_callers_core();
-    std::fegetenv(&job.arithmetic);
+    // While another runtime's idle threads spin on the other cores, the scheduler would wake the workers on
+    // the caller's core, where they could only take turns with it.
+    if (const int core = current_core(); std::exchange(callers_core_, core) != core)
+      keep_off_core(threads_, core);
+    std::fegetenv(&job.float_modes);
     job_ = &job;
-    announce();
-    job.drain();
+    notify();
+    job.run_tasks();
     job_ = nullptr;
     spin_until(kSpinWithinCall, [&] { return busy_.value == 0; });
     while (const std::uint32_t busy = busy_.value) busy_.sleep_while(busy);
   }
 
  private:
-  /// When another runtime's idle threads spin on the other cores, the scheduler would wake helpers on the
-  /// caller's core, and the two would only take turns.
-  void avoid_callers_core() {
-#ifdef __linux__
-    const int core = sched_getcpu();
-    if (std::exchange(avoided_core_, core) == core || core < 0) return;
-    cpu_set_t others;
-    if (sched_getaffinity(0, sizeof(others), &others) != 0 || CPU_COUNT(&others) < 2) return;
-    CPU_CLR(core, &others);
-    for (std::thread& thread : threads_)
-      pthread_setaffinity_np(thread.native_handle(), sizeof(others), &others);
-#endif
+  void notify() {
+    ++generation_.value;
+    generation_.wake_all();
   }
 
-  void announce() {
-    ++announcements_.value;
-    announcements_.wake_all();
-  }
-
-  void serve() {
+  void worker_loop() {
     while (true) {
-      const std::uint32_t seen = announcements_.value;
+      const std::uint32_t seen = generation_.value;
       if (is_stopping_) return;
-      if (job_ != nullptr) help();
-      const auto has_news = [&] { return announcements_.value != seen; };
-      spin_until(kSpinWithinCall, [&] { return has_news() || (job_ == nullptr && busy_.value == 0); });
-      spin_until(kSpinAfterCall, has_news);
-      if (!has_news()) announcements_.sleep_while(seen);
+      if (job_ != nullptr) join_job();
+      const auto is_notified = [&] { return generation_.value != seen; };
+      spin_until(kSpinWithinCall, [&] { return is_notified() || (job_ == nullptr && busy_.value == 0); });
+      spin_until(kSpinAfterCall, is_notified);
+      if (!is_notified()) generation_.sleep_while(seen);
     }
   }
 
-  /// A helper is counted before it looks at the job, and the caller withdraws the job before it counts.
-  void help() {
+  /// A worker raises busy_ before it reads job_, and the caller clears job_ before it reads busy_. So the job
+  /// outlives every worker that has seen it.
+  void join_job() {
     ++busy_.value;
     if (Job* job = job_) {
-      std::fesetenv(&job->arithmetic);
-      job->drain();
+      std::fesetenv(&job->float_modes);
+      job->run_tasks();
     }
     if (--busy_.value == 0) busy_.wake_all();
   }
 
-  Counter announcements_;
+  Counter generation_;  // Rises for each job, and to stop.
   Counter busy_;
   std::atomic<Job*> job_{nullptr};
   std::atomic<bool> is_stopping_{false};
   std::vector<std::thread> threads_;
-  int avoided_core_ = -1;
+  std::optional<int> callers_core_;
 };
 
 struct Pool {
-  std::mutex turn;
-  std::atomic<int> threads{available_cores()};
-  std::unique_ptr<Helpers> helpers;
+  std::mutex mutex;            // Held for the length of a job.
+  Workers* workers = nullptr;  // Not destroyed at exit, when a thread may still be in a call.
 };
 
-/// Never destroyed: a thread may still be in a call when the process exits.
-Pool& pool() {
-  static Pool* const instance = [] {
-    // A forked child has none of the parent's other threads, so it cannot join them or wait for their lock.
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool{{}, pool().threads.load(), {}}; });
-    return new Pool;
-  }();
-  return *instance;
-}
+constinit Pool pool;
+constinit std::atomic<int> threads_wanted{0};  // 0 until it is first set or read.
+
+/// A forked child has none of the parent's other threads, so it starts with a new pool. The parent takes no
+/// lock before a fork, because other handlers may wait there for running plans, which need this pool.
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { std::construct_at(&pool); });
 
 }  // namespace
 
 void set_thread_count(int count) {
-  const std::scoped_lock lock(pool().turn);
-  if (count < pool().threads) pool().helpers.reset();
-  pool().threads = count;
+  const std::scoped_lock lock(pool.mutex);
+  if (pool.workers != nullptr && pool.workers->count() >= count) delete std::exchange(pool.workers, nullptr);
+  threads_wanted = count;
 }
 
-int thread_count() { return pool().threads; }
+int thread_count() {
+  if (int unset = 0; threads_wanted == unset)
+    threads_wanted.compare_exchange_strong(unset, default_thread_count());
+  return threads_wanted;
+}
 
 void parallel_for(std::int64_t count, const Body& body) {
   Job job{count, body};
   if (count <= 1 || thread_count() == 1) {
-    job.drain();
+    job.run_tasks();
   } else {
-    Pool& shared = pool();
-    const std::scoped_lock lock(shared.turn);
-    if (!shared.helpers) shared.helpers = std::make_unique<Helpers>();
-    shared.helpers->grow_to(shared.threads - 1);
-    shared.helpers->run(job);
+    const std::scoped_lock lock(pool.mutex);
+    if (pool.workers == nullptr) pool.workers = new Workers;
+    pool.workers->grow_to(thread_count() - 1);
+    pool.workers->run(job);
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }

@@ -13,7 +13,7 @@
 namespace cascadekv::vulkan {
 namespace {
 
-/// A driver's threads must not be at work while its libraries are torn down.
+/// Waits for queued work at exit, because a driver's threads must be idle when its libraries are unloaded.
 class FinishAtExit {
  public:
   FinishAtExit() = default;
@@ -36,12 +36,13 @@ class FinishAtExit {
 
 class VulkanBackend final : public Backend {
  public:
-  explicit VulkanBackend(int index) : index_(index), card_(cards()[index]) {
-    if (!card_.lack.empty()) throw DeviceError(text("the ", card_.name, " lacks ", card_.lack));
+  explicit VulkanBackend(int index) : index_(index), physical_(physical_devices()[index]) {
+    if (!physical_.missing_feature.empty())
+      throw DeviceError(text("the ", physical_.name, " lacks ", physical_.missing_feature));
   }
 
   [[nodiscard]] DeviceInfo info() const override {
-    return {{DeviceKind::vulkan, index_}, card_.description(), families_of(card_)};
+    return {{DeviceKind::vulkan, index_}, physical_.description(), families_of(physical_)};
   }
 
   std::unique_ptr<Executor> create_executor(const Heads& heads) override {
@@ -72,7 +73,7 @@ class VulkanBackend final : public Backend {
   std::shared_ptr<void> import_host(void* host, std::size_t bytes) override {
     return gpu().import_host(host, bytes);
   }
-  void* host_address(const void* memory) override { return gpu().memory.find(memory, 0).mapped(); }
+  void* host_address(const void* memory) override { return gpu().memory.expose_to_host(memory); }
 
   void synchronize(Stream /*stream*/) override { gpu().queue.finish(); }
   void order_streams(Stream /*earlier*/, Stream /*later*/) override {}
@@ -83,7 +84,7 @@ class VulkanBackend final : public Backend {
     check_not_forked();
     const std::scoped_lock lock(mutex_);
     if (gpu_ == nullptr) {
-      gpu_ = new Gpu(card_);
+      gpu_ = new Gpu(physical_);
       static FinishAtExit at_exit;
       at_exit.add(*gpu_);
     }
@@ -91,7 +92,7 @@ class VulkanBackend final : public Backend {
   }
 
   int index_;
-  const Card& card_;
+  const PhysicalDevice& physical_;
   std::mutex mutex_;
   std::atomic<Gpu*> gpu_ = nullptr;  // Never destroyed, like this object.
 };
@@ -99,8 +100,8 @@ class VulkanBackend final : public Backend {
 }  // namespace
 
 int device_count() {
-  if (cards().empty()) throw DeviceError("the Vulkan loader found no device");
-  return static_cast<int>(cards().size());
+  if (physical_devices().empty()) throw DeviceError("the Vulkan loader found no device");
+  return static_cast<int>(physical_devices().size());
 }
 
 Backend& open(int index) {

@@ -15,17 +15,18 @@ constexpr VkMemoryPropertyFlags kCached = kMapped | VK_MEMORY_PROPERTY_HOST_CACH
 constexpr auto kHostHandle = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
 
 /// Best first.
-std::vector<VkMemoryPropertyFlags> wishes_for(const Card& card, Use use) {
-  if (use == Use::staging) return {kCached, kMapped};
-  if (use == Use::arguments) return {kLocal | kMapped, kMapped};
-  if (card.is_discrete()) return {kLocal};
+std::vector<VkMemoryPropertyFlags> preferred_properties(const PhysicalDevice& physical, MemoryUse use) {
+  if (use == MemoryUse::staging) return {kCached, kMapped};
+  if (use == MemoryUse::uniforms) return {kLocal | kMapped, kMapped};
+  if (physical.is_discrete()) return {kLocal};
   return {kLocal | kCached, kLocal | kMapped, kLocal};
 }
 
-/// Drivers list the plainest and fastest types first.
-std::optional<uint32_t> first_type(const Card& card, uint32_t allowed, VkMemoryPropertyFlags wish) {
-  for (uint32_t type = 0; type < card.memory.memoryTypeCount; ++type) {
-    if ((allowed >> type & 1U) != 0 && (card.memory.memoryTypes[type].propertyFlags & wish) == wish)
+/// Drivers list faster types with fewer properties first.
+std::optional<uint32_t> first_type(const PhysicalDevice& physical, uint32_t allowed,
+                                   VkMemoryPropertyFlags wanted) {
+  for (uint32_t type = 0; type < physical.memory.memoryTypeCount; ++type) {
+    if ((allowed >> type & 1U) != 0 && (physical.memory.memoryTypes[type].propertyFlags & wanted) == wanted)
       return type;
   }
   return std::nullopt;
@@ -45,16 +46,18 @@ Block::Block(const Driver& driver, size_t bytes, const void* buffer_extension)
   check(driver.vkCreateBuffer(driver.device, &info, nullptr, &buffer_), text("allocate ", bytes, " bytes"));
 }
 
-Block::Block(const Card& card, const Driver& driver, Use use, size_t bytes) : Block(driver, bytes, nullptr) {
-  const VkMemoryRequirements needs = requirements();
+Block::Block(const PhysicalDevice& physical, const Driver& driver, MemoryUse use, size_t bytes)
+    : Block(driver, bytes, nullptr) {
+  const VkMemoryRequirements required = requirements();
   VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-  for (const VkMemoryPropertyFlags wish : wishes_for(card, use)) {
-    const std::optional<uint32_t> type = first_type(card, needs.memoryTypeBits, wish);
-    if (!type || needs.size > card.memory.memoryHeaps[card.memory.memoryTypes[*type].heapIndex].size)
+  for (const VkMemoryPropertyFlags wanted : preferred_properties(physical, use)) {
+    const std::optional<uint32_t> type = first_type(physical, required.memoryTypeBits, wanted);
+    if (!type ||
+        required.size > physical.memory.memoryHeaps[physical.memory.memoryTypes[*type].heapIndex].size)
       continue;
-    result = back_with(*type, needs.size, nullptr);
+    result = allocate_and_bind(*type, required.size, nullptr);
     if (memory_ == VK_NULL_HANDLE) continue;
-    if (result == VK_SUCCESS && (wish & kMapped) != 0) {
+    if (result == VK_SUCCESS && (wanted & kMapped) != 0) {
       result =
           driver.vkMapMemory(driver.device, memory_, 0, VK_WHOLE_SIZE, 0, reinterpret_cast<void**>(&mapped_));
     }
@@ -63,7 +66,8 @@ Block::Block(const Card& card, const Driver& driver, Use use, size_t bytes) : Bl
   check(result, text("allocate ", bytes, " bytes"));
 }
 
-std::unique_ptr<Block> Block::import_host(const Card& card, const Driver& driver, void* host, size_t bytes) {
+std::unique_ptr<Block> Block::import_host(const PhysicalDevice& physical, const Driver& driver, void* host,
+                                          size_t bytes) {
   VkMemoryHostPointerPropertiesEXT offered{VK_STRUCTURE_TYPE_MEMORY_HOST_POINTER_PROPERTIES_EXT};
   if (driver.vkGetMemoryHostPointerPropertiesEXT(driver.device, kHostHandle, host, &offered) != VK_SUCCESS) {
     return nullptr;
@@ -71,14 +75,15 @@ std::unique_ptr<Block> Block::import_host(const Card& card, const Driver& driver
   const VkExternalMemoryBufferCreateInfo external{
       .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kHostHandle};
   std::unique_ptr<Block> block(new Block(driver, bytes, &external));
-  const VkMemoryRequirements needs = block->requirements();
+  const VkMemoryRequirements required = block->requirements();
   const std::optional<uint32_t> type =
-      first_type(card, needs.memoryTypeBits & offered.memoryTypeBits, kMapped);
+      first_type(physical, required.memoryTypeBits & offered.memoryTypeBits, kMapped);
   const VkImportMemoryHostPointerInfoEXT source{
       .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT,
       .handleType = kHostHandle,
       .pHostPointer = host};
-  if (!type || needs.size > bytes || block->back_with(*type, bytes, &source) != VK_SUCCESS) return nullptr;
+  if (!type || required.size > bytes || block->allocate_and_bind(*type, bytes, &source) != VK_SUCCESS)
+    return nullptr;
   return block;
 }
 
@@ -88,12 +93,12 @@ Block::~Block() {
 }
 
 VkMemoryRequirements Block::requirements() const {
-  VkMemoryRequirements needs{};
-  driver_.vkGetBufferMemoryRequirements(driver_.device, buffer_, &needs);
-  return needs;
+  VkMemoryRequirements required{};
+  driver_.vkGetBufferMemoryRequirements(driver_.device, buffer_, &required);
+  return required;
 }
 
-VkResult Block::back_with(uint32_t memory_type, size_t bytes, const void* extension) {
+VkResult Block::allocate_and_bind(uint32_t memory_type, size_t bytes, const void* extension) {
   const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                         .pNext = extension,
                                         .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};

@@ -1,25 +1,26 @@
-// One allocation of the driver's, with a buffer over all of it.
+// One VkDeviceMemory allocation, with a buffer over all of it.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 
-#include "backends/vulkan/card.h"
+#include "backends/vulkan/physical_device.h"
 
 namespace cascadekv::vulkan {
 
-enum class Use : std::uint8_t {
-  arrays,     ///< The device's own memory. The host sees it too if the two share their memory.
-  staging,    ///< Host memory, on the way to or from the device.
-  arguments,  ///< Written by the host and read by shaders.
+enum class MemoryUse : std::uint8_t {
+  arrays,    ///< The device's own memory. The host sees it too if the two share their memory.
+  staging,   ///< Host memory, on the way to or from the device.
+  uniforms,  ///< Written by the host and read by shaders.
 };
 
 /// It must outlive the work that uses it.
 class Block {
  public:
-  Block(const Card& card, const Driver& driver, Use use, size_t bytes);
-  /// Over host memory that is aligned as the card asks. Null if the driver refuses it.
-  static std::unique_ptr<Block> import_host(const Card& card, const Driver& driver, void* host, size_t bytes);
+  Block(const PhysicalDevice& physical, const Driver& driver, MemoryUse use, size_t bytes);
+  /// Over host memory that is aligned to import_alignment. Null if the driver refuses it.
+  static std::unique_ptr<Block> import_host(const PhysicalDevice& physical, const Driver& driver, void* host,
+                                            size_t bytes);
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   ~Block();
@@ -33,7 +34,7 @@ class Block {
  private:
   Block(const Driver& driver, size_t bytes, const void* buffer_extension);
   [[nodiscard]] VkMemoryRequirements requirements() const;
-  VkResult back_with(uint32_t memory_type, size_t bytes, const void* extension);
+  VkResult allocate_and_bind(uint32_t memory_type, size_t bytes, const void* extension);
 
   const Driver& driver_;
   size_t bytes_;
@@ -43,8 +44,7 @@ class Block {
   std::byte* mapped_ = nullptr;
 };
 
-/// A place in a block.
-struct Spot {
+struct BufferOffset {
   const Block* block;
   size_t offset;
 

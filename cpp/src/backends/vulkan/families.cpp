@@ -3,138 +3,127 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/vulkan/arguments.h"
+#include "backends/vulkan/traits.h"
+#include "backends/vulkan/uniforms.h"
 #include "contract/forced_family.h"
 
 namespace cascadekv::vulkan {
 namespace {
 
-constexpr int32_t kMaxMatrixDim = 256;
-constexpr int32_t kSubgroups = 4;
-/// The legs of a task are added in float32, which loses up to a relative 2e-5 over this many.
-constexpr int32_t kMostLegs = 512;
-
-MachineModel model_without_tiles(const Card& card, int32_t groups_per_core, int32_t key_step) {
-  return {.workers = card.cores * (card.is_software() ? 1 : groups_per_core),
-          .key_step = key_step,
-          .bytes_per_ns = card.bytes_per_ns(),
-          .partial_bytes_per_ns = 0.6 * card.bytes_per_ns(),
-          .merge_start = 4000};
+template <typename Traits>
+Kernel kernel_without_tiles(const PhysicalDevice& physical, Shader shader, int32_t key_step,
+                            int32_t pass_keys) {
+  return {.family = Traits::kName,
+          .shader = shader,
+          .pass_keys = pass_keys,
+          .model = {.workers = physical.cores * (physical.is_software() ? 1 : Traits::kGroupsPerCore),
+                    .key_step = key_step,
+                    .bytes_per_ns = physical.bytes_per_ns(),
+                    .partial_bytes_per_ns = kPartialBandwidthShare * physical.bytes_per_ns(),
+                    .merge_start = kMergeStartTime,
+                    .max_item_keys = kMaxPasses * pass_keys}};
 }
 
-/// How many times as long as a discrete GPU's one core of the card takes.
-double slowness_of(const Card& card) {
-  if (card.is_software()) return 100;
-  return card.is_discrete() ? 1 : 3;
-}
+/// Both shaders pad K and V to one width.
+int32_t widest_dim(const Heads& heads) { return std::max(heads.qk_dim, heads.v_dim); }
 
-Kernel portable_kernel(const Card& card, const Heads& heads) {
-  const auto padded = static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(heads.qk_dim, 64)));
-  Kernel kernel{"portable",
-                shaders::attend_portable,
-                model_without_tiles(card, 4, kPortableThreads),
-                {},
-                padded > 256 ? 1024 : 2048};
-  for (const int32_t rows : {4, 8, 16}) {
-    if (card.is_software() && rows != 8) continue;  // Each pipeline takes it seconds to compile.
-    const auto shared_bytes = static_cast<uint32_t>(rows * (4 * padded + 4 * kPortableThreads + 128) + 1024);
-    if (rows > 4 && shared_bytes > card.limits.maxComputeSharedMemorySize) break;
-    const double per_key = slowness_of(card) * (20 + 5.0 * rows) * heads.qk_dim / 128;
-    kernel.model.tiles.push_back({rows, per_key, slowness_of(card) * 5000});
-    kernel.variants.push_back(
-        {.input_type = static_cast<int32_t>(heads.kv_dtype), .rows = rows, .padded_dim = padded});
+Kernel portable_kernel(const PhysicalDevice& physical, const Heads& heads) {
+  using Traits = PortableTraits;
+  const auto padded =
+      static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(widest_dim(heads), Traits::kMinPaddedDim)));
+  Kernel kernel = kernel_without_tiles<Traits>(physical, shaders::attend_portable, kPortableThreads,
+                                               Traits::pass_keys(padded));
+  const double slowdown = physical.traits().slowdown;
+  const double width = (heads.qk_dim + heads.v_dim) / (2 * kMeasuredDim);
+  for (const TileClass& tile : Traits::kTiles) {
+    if (physical.is_software() && tile.rows != Traits::kSoftwareRows) continue;
+    const bool fits = Traits::shared_bytes(tile.rows, padded) <= physical.limits.maxComputeSharedMemorySize;
+    if (!fits && !kernel.specializations.empty()) break;
+    kernel.model.tiles.push_back({tile.rows, slowdown * width * tile.per_key, slowdown * tile.per_task});
+    kernel.specializations.push_back(
+        {.input_type = static_cast<int32_t>(heads.kv_dtype), .rows = tile.rows, .padded_dim = padded});
   }
   return kernel;
 }
 
-/// As shaders/attend_matrices.glsl lays it out.
-uint32_t shared_bytes(const Variant& variant) {
-  const int32_t tiles = std::max(variant.rows, 2 * variant.step_keys) * (variant.padded_dim / 8 + 1);
-  const int32_t scratch = variant.rows * (variant.n / 4 + 1);
-  return 16 * (tiles + scratch + variant.threads);
-}
-
-/// Tensor cores may truncate their sums, so even a fast card carries them over in float32 now and then.
-int32_t matrix_leg_keys(const Card& card) {
-  if (card.is_software()) return 1024;
-  return card.is_discrete() ? 32768 : 8192;
-}
-
-std::optional<Kernel> cooperative_kernel(const Card& card, const Heads& heads) {
-  const Matrices& shape = *card.matrices;
-  const bool has_operands =
+std::optional<Kernel> cooperative_kernel(const PhysicalDevice& physical, const Heads& heads) {
+  using Traits = CooperativeTraits;
+  const MatrixShape& shape = *physical.matrices;
+  const bool takes_queries =
       heads.dtype == DType::float16 || (heads.dtype == DType::bfloat16 && shape.has_bfloat16);
-  const bool is_stageable = heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn;
-  if (!has_operands || !is_stageable || heads.qk_dim > kMaxMatrixDim) return std::nullopt;
+  const bool takes_pages = heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn;
+  if (!takes_queries || !takes_pages || widest_dim(heads) > Traits::kMaxDim) return std::nullopt;
 
-  const int32_t padded = round_up(heads.qk_dim, 32);
-  // Wide heads leave few registers, and narrow matrices allow a short step.
-  const int32_t n = padded > 128 ? shape.least_n : shape.n;
-  Variant variant{.threads = kSubgroups * shape.lanes,
-                  .input_type = static_cast<int32_t>(heads.kv_dtype),
-                  .rows = kSubgroups * shape.m,
-                  .padded_dim = padded,
-                  .dim = heads.qk_dim,
-                  .step_keys = 4 * n,
-                  .m = shape.m,
-                  .n = n,
-                  .k = shape.k,
-                  .is_software = card.is_software() ? 1 : 0};
-  // A step must be enough bytes in flight to keep memory busy, and few enough to wait in registers.
-  if (padded * size_of(heads.kv_dtype) > 128 || 2 * variant.step_keys > variant.threads ||
-      shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) {
-    variant.step_keys = 2 * n;
+  const int32_t padded = round_up(widest_dim(heads), Traits::kDimStep);
+  const int32_t n = padded > Traits::kMaxDimForWideMatrices ? shape.min_n : shape.n;
+  Specialization constants{.threads = Traits::kSubgroups * shape.lanes,
+                           .input_type = static_cast<int32_t>(heads.kv_dtype),
+                           .rows = Traits::kSubgroups * shape.m,
+                           .padded_dim = padded,
+                           .qk_dim = heads.qk_dim,
+                           .v_dim = heads.v_dim,
+                           .step_keys = 4 * n,
+                           .m = shape.m,
+                           .n = n,
+                           .k = shape.k,
+                           .is_software = physical.is_software() ? 1 : 0};
+  const auto fits = [&] {
+    return Traits::shared_bytes(constants) <= physical.limits.maxComputeSharedMemorySize;
+  };
+  if (padded * size_of(heads.kv_dtype) > Traits::kMaxKeyBytesForLongStep ||
+      2 * constants.step_keys > constants.threads || !fits()) {
+    constants.step_keys = 2 * n;
   }
-  if (shared_bytes(variant) > card.limits.maxComputeSharedMemorySize) return std::nullopt;
+  if (!fits()) return std::nullopt;
 
-  Kernel kernel{"cooperative",
-                heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16,
-                model_without_tiles(card, 2, variant.step_keys),
-                {},
-                matrix_leg_keys(card)};
-  // Measured on an H100 at dim 128, by the subgroups that have rows. The softmax does not shrink with the
-  // dim.
-  const double slowness = slowness_of(card);
-  const double width = 0.2 + 0.8 * padded / 128;
-  for (const TileClass& busy : {TileClass{1, 25, 4000}, {2, 30, 4500}, {kSubgroups, 42, 5000}}) {
+  const Shader shader = heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16;
+  Kernel kernel = kernel_without_tiles<Traits>(physical, shader, constants.step_keys,
+                                               physical.traits().cooperative_pass_keys);
+  const double slowdown = physical.traits().slowdown;
+  const double width = Traits::kSoftmaxShare + (1 - Traits::kSoftmaxShare) * padded / kMeasuredDim;
+  for (const TileClass& tile : Traits::kTiles) {
     kernel.model.tiles.push_back(
-        {busy.rows * shape.m, slowness * width * busy.per_key, slowness * busy.per_task});
-    kernel.variants.push_back(variant);
+        {tile.rows * shape.m, slowdown * width * tile.per_key, slowdown * tile.per_task});
+    kernel.specializations.push_back(constants);
   }
   return kernel;
 }
 
 }  // namespace
 
-std::vector<std::string> families_of(const Card& card) {
-  if (card.matrices) return {"cooperative", "portable"};
-  return {"portable"};
+std::vector<std::string> families_of(const PhysicalDevice& physical) {
+  std::vector<std::string> families;
+  if (physical.matrices) families.emplace_back(CooperativeTraits::kName);
+  families.emplace_back(PortableTraits::kName);
+  return families;
 }
 
-Variant Kernel::variant_for(size_t tile_class, const AttendArguments& arguments) const {
+Specialization Kernel::specialize(size_t tile_class, const AttendArguments& arguments) const {
   const CacheView& cache = arguments.cache;
-  const auto run_in = [&](const PagesView& view) {
-    return run_of(view.data, cache.dtype, view.page_stride, view.slot_stride, view.head_stride, cache.qk_dim,
-                  view.quad_stride == 4 ? 0 : view.quad_stride | 4);
+  const auto width_in = [&](const PagesView& view, int32_t dim) {
+    // Where quads are not adjacent, the extra 4 keeps a load from taking more than one.
+    return vector_width_of(view.data, cache.dtype, view.page_stride, view.slot_stride, view.head_stride, dim,
+                           view.quad_stride == 4 ? 0 : view.quad_stride | 4);
   };
-  Variant variant = variants[tile_class];
-  variant.run = std::min(run_in(cache.k), run_in(cache.v));
-  if (variant.m == 0) {
-    variant.run = std::min(variant.run, 4);
+  const int32_t width = std::min(width_in(cache.k, cache.qk_dim), width_in(cache.v, cache.v_dim));
+  Specialization constants = specializations[tile_class];
+  if (family == PortableTraits::kName) {
+    constants.vector_width = std::min(width, 4);
   } else {
     const RowsView& q = arguments.q;
-    variant.run = std::min(variant.run, run_of(q.data, q.dtype, q.batch_stride, q.row_stride, q.head_stride));
-    variant.edits_scores = arguments.softcap != 0 || arguments.mask.data != nullptr ? 1 : 0;
+    constants.vector_width =
+        std::min(width, vector_width_of(q.data, q.dtype, q.batch_stride, q.row_stride, q.head_stride));
+    constants.has_cap_or_mask = arguments.softcap != 0 || arguments.mask.data != nullptr ? 1 : 0;
   }
-  return variant;
+  return constants;
 }
 
-Kernel choose_kernel(const Card& card, const Heads& heads) {
-  const std::string family = forced_or_first("CASCADEKV_VULKAN_KERNELS", card.name, families_of(card));
-  std::optional<Kernel> kernel = family == "cooperative" ? cooperative_kernel(card, heads) : std::nullopt;
-  if (!kernel) kernel = portable_kernel(card, heads);
-  kernel->model.max_item_keys = kMostLegs * kernel->leg_keys;
-  return std::move(*kernel);
+Kernel choose_kernel(const PhysicalDevice& physical, const Heads& heads) {
+  const std::string family =
+      forced_or_first("CASCADEKV_VULKAN_KERNELS", physical.name, families_of(physical));
+  std::optional<Kernel> kernel =
+      family == CooperativeTraits::kName ? cooperative_kernel(physical, heads) : std::nullopt;
+  return kernel ? std::move(*kernel) : portable_kernel(physical, heads);
 }
 
 }  // namespace cascadekv::vulkan

@@ -1,4 +1,4 @@
-// Cuts a schedule into dispatches: one pipeline each, and short enough for any watchdog.
+// Cuts a schedule into dispatches: one pipeline each, and short enough for the driver's watchdog.
 #pragma once
 
 #include <vector>
@@ -7,20 +7,22 @@
 
 namespace cascadekv::vulkan {
 
+/// One dispatch of an attention shader, with a workgroup for each task.
 struct Launch {
   size_t tile_class;
-  Part part;
+  PushConstants push_constants;
   uint32_t tasks;
-  double time;
-  bool overlaps;
+  double time;    ///< Estimated nanoseconds.
+  bool overlaps;  ///< It need not wait for the launch before it.
 };
 
 struct Launches {
   std::vector<Launch> list;
-  size_t carry_bytes = 0;  ///< For the running states of tasks that take several legs.
+  size_t carry_bytes = 0;  ///< For the online softmax states of tasks that take several passes.
 };
 
 /// Also reorders the schedule's items, so that those of one pipeline are consecutive.
-Launches make_launches(const Card& card, const Kernel& kernel, int32_t dim, Schedule& schedule);
+Launches make_launches(const PhysicalDevice& physical, const Kernel& kernel, const Heads& heads,
+                       Schedule& schedule);
 
 }  // namespace cascadekv::vulkan

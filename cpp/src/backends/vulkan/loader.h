@@ -68,7 +68,7 @@ struct Instance {
   CASCADEKV_INSTANCE_FUNCTIONS(CASCADEKV_DECLARE_FUNCTION);
 };
 
-/// A logical device. It lasts as long as the process.
+/// A logical device and its functions. It lasts as long as the process.
 struct Driver {
   explicit Driver(VkDevice opened);
 
@@ -86,9 +86,9 @@ void check_not_forked();
 /// Throws MemoryError or DeviceError, saying that Vulkan could not do `action`.
 void check(VkResult result, std::string_view action);
 
-/// Calls list(&count, items) twice: for the count, and for the items.
+/// Vulkan's two-call enumeration: list(&count, nullptr), and then list(&count, items).
 template <typename Item, typename List>
-std::vector<Item> listed(List list, const Item& blank = {}) {
+std::vector<Item> enumerate(List list, const Item& blank = {}) {
   uint32_t count = 0;
   list(&count, nullptr);
   std::vector<Item> items(count, blank);

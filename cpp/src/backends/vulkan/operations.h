@@ -3,13 +3,13 @@
 
 #include <vector>
 
-#include "backends/vulkan/arguments.h"
 #include "backends/vulkan/gpu.h"
+#include "backends/vulkan/uniforms.h"
 
 namespace cascadekv::vulkan {
 
-/// Adds the dispatches of a merge. They point into `block`.
-void add_merge(Gpu& gpu, const MergeArguments& arguments, MergeBlock& block,
+/// Adds the dispatches of a merge. They point to `uniforms`.
+void add_merge(Gpu& gpu, const MergeArguments& arguments, MergeUniforms& uniforms,
                std::vector<Dispatch>& dispatches);
 
 void merge(Gpu& gpu, const MergeArguments& arguments);

@@ -4,7 +4,8 @@
 
 namespace cascadekv::vulkan {
 
-Pipelines::Pipelines(const Card& card, const Driver& driver) : card_(card), driver_(driver) {
+Pipelines::Pipelines(const PhysicalDevice& physical, const Driver& driver)
+    : physical_(physical), driver_(driver) {
   const VkDescriptorSetLayoutBinding arguments{.descriptorType = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
                                                .descriptorCount = 1,
                                                .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
@@ -12,41 +13,42 @@ Pipelines::Pipelines(const Card& card, const Driver& driver) : card_(card), driv
                                             .bindingCount = 1,
                                             .pBindings = &arguments};
   check(driver.vkCreateDescriptorSetLayout(driver.device, &set, nullptr, &set_layout_), "create a layout");
-  const VkPushConstantRange part{VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(Part)};
+  const VkPushConstantRange push_constants{VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(PushConstants)};
   const VkPipelineLayoutCreateInfo layout{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                           .setLayoutCount = 1,
                                           .pSetLayouts = &set_layout_,
                                           .pushConstantRangeCount = 1,
-                                          .pPushConstantRanges = &part};
+                                          .pPushConstantRanges = &push_constants};
   check(driver.vkCreatePipelineLayout(driver.device, &layout, nullptr, &layout_), "create a layout");
 }
 
-VkPipeline Pipelines::get(Shader shader, const Variant& variant) {
+VkPipeline Pipelines::get(Shader shader, const Specialization& constants) {
   const std::scoped_lock lock(mutex_);
-  VkPipeline& pipeline = compiled_[shader][variant];
-  if (pipeline == VK_NULL_HANDLE) pipeline = compile(shader(), variant);
+  VkPipeline& pipeline = compiled_[shader][constants];
+  if (pipeline == VK_NULL_HANDLE) pipeline = compile(shader(), constants);
   return pipeline;
 }
 
-VkPipeline Pipelines::compile(Spirv code, const Variant& variant) const {
+VkPipeline Pipelines::compile(Spirv code, const Specialization& constants) const {
   // Constant 0 is the workgroup size, and the members follow from 1.
-  std::array<VkSpecializationMapEntry, 1 + sizeof(Variant) / sizeof(int32_t)> entries{};
+  std::array<VkSpecializationMapEntry, 1 + sizeof(Specialization) / sizeof(int32_t)> entries{};
   for (uint32_t id = 0; id < entries.size(); ++id) {
     entries[id] = {id, static_cast<uint32_t>(sizeof(int32_t) * (id == 0 ? 0 : id - 1)), sizeof(int32_t)};
   }
-  const VkSpecializationInfo constants{entries.size(), entries.data(), sizeof(Variant), &variant};
+  const VkSpecializationInfo specialization{entries.size(), entries.data(), sizeof(Specialization),
+                                            &constants};
   VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                    .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                              .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                                              .pName = "main",
-                                             .pSpecializationInfo = &constants},
+                                             .pSpecializationInfo = &specialization},
                                    .layout = layout_};
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo lanes{
       VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO};
-  if (variant.m != 0) {
+  if (constants.m != 0) {
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
-    lanes.requiredSubgroupSize = card_.matrices->lanes;
-    if (card_.matrices->sets_lanes) chain(info.stage, lanes);
+    lanes.requiredSubgroupSize = physical_.matrices->lanes;
+    if (physical_.matrices->must_request_lanes) chain(info.stage, lanes);
   }
 
   const VkShaderModuleCreateInfo module{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,

@@ -12,12 +12,12 @@
 namespace cascadekv::vulkan {
 namespace {
 
-/// With this many submissions unfinished, the device has enough to do, and new commands gather.
-constexpr uint64_t kBusy = 2;
+/// With this many submissions unfinished, the device has enough to do, so new commands wait in the batch.
+constexpr uint64_t kEnoughInFlight = 2;
 
 /// A submission can take the host as long as a small call takes the device. So for this long after one, calls
-/// gather until they are this much work.
-constexpr std::chrono::nanoseconds kGatherTime{30'000};
+/// are batched until they add up to this much work.
+constexpr std::chrono::nanoseconds kBatchingTime{30'000};
 
 /// Waking a thread takes longer than a small kernel, so a wait polls for this long before it sleeps.
 constexpr std::chrono::milliseconds kSpinTime{2};
@@ -35,12 +35,12 @@ void add_barrier(const Driver& driver, VkCommandBuffer commands, VkPipelineStage
 
 }  // namespace
 
-class Queue::Turn {
+class Queue::Lock {
  public:
-  explicit Turn(Queue& queue) : queue_(queue), lock_(queue.mutex_) {}
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  explicit Lock(Queue& queue) : queue_(queue), lock_(queue.mutex_) {}
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() {
     const Resources freed = std::exchange(queue_.freed_, {});
     lock_.unlock();
   }
@@ -50,24 +50,24 @@ class Queue::Turn {
   std::unique_lock<std::mutex> lock_;
 };
 
-Queue::Queue(const Card& card, const Driver& driver, const Pipelines& pipelines)
-    : card_(card),
+Queue::Queue(const PhysicalDevice& physical, const Driver& driver, const Pipelines& pipelines)
+    : physical_(physical),
       driver_(driver),
       layout_(pipelines.layout()),
-      arguments_(card, driver, Use::arguments, kBatches * kCommandsPerBatch * kArgumentBytes) {
-  driver.vkGetDeviceQueue(driver.device, card.queue_family, 0, &queue_);
+      uniforms_(physical, driver, MemoryUse::uniforms, kBatches * kCommandsPerBatch * kUniformBytes) {
+  driver.vkGetDeviceQueue(driver.device, physical.queue_family, 0, &queue_);
   const VkSemaphoreTypeCreateInfo counting{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
                                            .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
   const VkSemaphoreCreateInfo semaphore{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &counting};
   check(driver.vkCreateSemaphore(driver.device, &semaphore, nullptr, &timeline_), "create a semaphore");
   create_batches();
-  bind_arguments(pipelines.set_layout());
+  bind_uniforms(pipelines.set_layout());
 }
 
 void Queue::create_batches() {
   const VkCommandPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                      .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
-                                     .queueFamilyIndex = card_.queue_family};
+                                     .queueFamilyIndex = physical_.queue_family};
   VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
                                    .commandBufferCount = 1};
   check(driver_.vkCreateCommandPool(driver_.device, &pool, nullptr, &info.commandPool),
@@ -78,7 +78,7 @@ void Queue::create_batches() {
   }
 }
 
-void Queue::bind_arguments(VkDescriptorSetLayout layout) {
+void Queue::bind_uniforms(VkDescriptorSetLayout layout) {
   const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1};
   const VkDescriptorPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
                                         .maxSets = 1,
@@ -90,7 +90,7 @@ void Queue::bind_arguments(VkDescriptorSetLayout layout) {
   check(driver_.vkCreateDescriptorPool(driver_.device, &pool, nullptr, &info.descriptorPool),
         "create a descriptor");
   check(driver_.vkAllocateDescriptorSets(driver_.device, &info, &descriptors_), "create a descriptor");
-  const VkDescriptorBufferInfo slot{arguments_.buffer(), 0, kArgumentBytes};
+  const VkDescriptorBufferInfo slot{uniforms_.buffer(), 0, kUniformBytes};
   const VkWriteDescriptorSet write{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
                                    .dstSet = descriptors_,
                                    .descriptorCount = 1,
@@ -100,48 +100,56 @@ void Queue::bind_arguments(VkDescriptorSetLayout layout) {
 }
 
 void Queue::dispatch(std::span<const Dispatch> dispatches) {
-  const Turn turn(*this);
+  const Lock lock(*this);
   for (const Dispatch& dispatch : dispatches) {
     VkCommandBuffer commands = next_command(dispatch.time, dispatch.overlaps);
     const auto offset = static_cast<uint32_t>(
-        ((submitted_ + 1) % kBatches * kCommandsPerBatch + open_commands_ - 1) * kArgumentBytes);
-    std::memcpy(arguments_.mapped() + offset, dispatch.arguments.data(), dispatch.arguments.size());
+        ((submitted_ + 1) % kBatches * kCommandsPerBatch + open_commands_ - 1) * kUniformBytes);
+    std::memcpy(uniforms_.mapped() + offset, dispatch.uniforms.data(), dispatch.uniforms.size());
     driver_.vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, dispatch.pipeline);
     driver_.vkCmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, layout_, 0, 1, &descriptors_, 1,
                                     &offset);
-    driver_.vkCmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(Part),
-                               &dispatch.part);
+    driver_.vkCmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(PushConstants),
+                               &dispatch.push_constants);
     driver_.vkCmdDispatch(commands, dispatch.groups, 1, 1);
   }
-  if (submitted_ - poll() < kBusy && is_worth_submitting()) submit();
+  if (submitted_ - poll() < kEnoughInFlight && is_worth_submitting()) submit();
 }
 
-void Queue::copy(Spot destination, Spot source, size_t bytes) {
-  const Turn turn(*this);
+void Queue::copy(BufferOffset destination, BufferOffset source, size_t bytes) {
+  const Lock lock(*this);
   const VkBufferCopy range{source.offset, destination.offset, bytes};
-  driver_.vkCmdCopyBuffer(next_command(bytes / card_.bytes_per_ns(), false), source.block->buffer(),
+  driver_.vkCmdCopyBuffer(next_command(bytes / physical_.bytes_per_ns(), false), source.block->buffer(),
                           destination.block->buffer(), 1, &range);
 }
 
 void Queue::keep_until_done(std::shared_ptr<void> resource) noexcept {
-  const Turn turn(*this);
+  const Lock lock(*this);
   const uint64_t last = submitted_ + (open_commands_ > 0 ? 1 : 0);
   (last == done_ ? freed_ : batches_[last % kBatches].resources).push_back(std::move(resource));
 }
 
+void Queue::drop_finished_resources() noexcept {
+  try {
+    const Lock lock(*this);
+    poll();
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): failure_ holds it.
+  }
+}
+
 uint64_t Queue::flush() {
-  const Turn turn(*this);
+  const Lock lock(*this);
   check_alive(VK_SUCCESS, {});
   submit();
   return submitted_;
 }
 
-void Queue::wait(uint64_t ticket) {
-  const VkResult result = block_until(ticket);
-  const Turn turn(*this);
+void Queue::wait(uint64_t timeline_value) {
+  const VkResult result = block_until(timeline_value);
+  const Lock lock(*this);
   check_alive(result, "finish queued work");
   poll();
-  gathers_until_ = {};
+  batching_until_ = {};
 }
 
 void Queue::try_to_finish() noexcept {
@@ -153,7 +161,7 @@ void Queue::try_to_finish() noexcept {
 
 VkCommandBuffer Queue::next_command(double time, bool overlaps) {
   check_alive(VK_SUCCESS, {});
-  if (open_commands_ == kCommandsPerBatch || open_time_ + time > kLongestSubmission) submit();
+  if (open_commands_ == kCommandsPerBatch || open_time_ + time > kMaxSubmissionTime) submit();
   VkCommandBuffer commands = batches_[(submitted_ + 1) % kBatches].commands;
   if (open_commands_ == 0) {
     if (submitted_ - done_ == kBatches) {
@@ -171,19 +179,19 @@ VkCommandBuffer Queue::next_command(double time, bool overlaps) {
 }
 
 bool Queue::is_worth_submitting() const {
-  return open_time_ >= kGatherTime.count() || std::chrono::steady_clock::now() >= gathers_until_;
+  return open_time_ >= kBatchingTime.count() || std::chrono::steady_clock::now() >= batching_until_;
 }
 
 void Queue::submit() {
   if (open_commands_ == 0) return;
-  const uint64_t ticket = submitted_ + 1;
-  VkCommandBuffer commands = batches_[ticket % kBatches].commands;
+  const uint64_t timeline_value = submitted_ + 1;
+  VkCommandBuffer commands = batches_[timeline_value % kBatches].commands;
   add_barrier(driver_, commands, VK_PIPELINE_STAGE_HOST_BIT,
               VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
   check_alive(driver_.vkEndCommandBuffer(commands), "record work");
   const VkTimelineSemaphoreSubmitInfo signal{.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
                                              .signalSemaphoreValueCount = 1,
-                                             .pSignalSemaphoreValues = &ticket};
+                                             .pSignalSemaphoreValues = &timeline_value};
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .pNext = &signal,
                           .commandBufferCount = 1,
@@ -191,24 +199,24 @@ void Queue::submit() {
                           .signalSemaphoreCount = 1,
                           .pSignalSemaphores = &timeline_};
   check_alive(driver_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "submit work");
-  submitted_ = ticket;
+  submitted_ = timeline_value;
   open_commands_ = 0;
   open_time_ = 0;
-  gathers_until_ = std::chrono::steady_clock::now() + kGatherTime;
+  batching_until_ = std::chrono::steady_clock::now() + kBatchingTime;
 }
 
-VkResult Queue::block_until(uint64_t ticket) const {
-  const auto patience = std::chrono::steady_clock::now() + kSpinTime;
-  while (!card_.is_software() && std::chrono::steady_clock::now() < patience) {
+VkResult Queue::block_until(uint64_t timeline_value) const {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (!physical_.is_software() && std::chrono::steady_clock::now() < deadline) {
     uint64_t reached = 0;
     const VkResult result = driver_.vkGetSemaphoreCounterValue(driver_.device, timeline_, &reached);
-    if (result != VK_SUCCESS || reached >= ticket) return result;
+    if (result != VK_SUCCESS || reached >= timeline_value) return result;
     std::this_thread::yield();
   }
   const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
                                  .semaphoreCount = 1,
                                  .pSemaphores = &timeline_,
-                                 .pValues = &ticket};
+                                 .pValues = &timeline_value};
   return driver_.vkWaitSemaphores(driver_.device, &info, UINT64_MAX);
 }
 
@@ -217,7 +225,7 @@ uint64_t Queue::poll() {
   check_alive(driver_.vkGetSemaphoreCounterValue(driver_.device, timeline_, &reached),
               "check on queued work");
   if (reached > submitted_)
-    check_alive(VK_ERROR_DEVICE_LOST, "finish queued work");  // How some drivers say so.
+    check_alive(VK_ERROR_DEVICE_LOST, "finish queued work");  // Some drivers report a lost device this way.
   while (done_ < reached) {
     Resources& resources = batches_[++done_ % kBatches].resources;
     std::ranges::move(resources, std::back_inserter(freed_));
@@ -228,7 +236,7 @@ uint64_t Queue::poll() {
 
 void Queue::check_alive(VkResult result, std::string_view action) {
   if (!failure_.empty())
-    throw DeviceError(text("the ", card_.name, " is unusable since an earlier error: ", failure_));
+    throw DeviceError(text("the ", physical_.name, " is unusable since an earlier error: ", failure_));
   try {
     check(result, action);
   } catch (const Error& error) {

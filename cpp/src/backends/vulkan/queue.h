@@ -1,5 +1,5 @@
-// The one queue of a device. Commands gather in a batch, which is submitted when the device is about to run
-// dry, when it holds enough work, or when somebody waits.
+// The one queue of a device. Commands are recorded into a batch, which is submitted when the device is about
+// to become idle, when the batch holds enough work, or when the host waits.
 #pragma once
 
 #include <array>
@@ -15,14 +15,14 @@
 
 namespace cascadekv::vulkan {
 
-/// The estimated nanoseconds in one submission. Watchdogs allow a second or two, so an estimate may be far
-/// out.
-inline constexpr double kLongestSubmission = 20e6;
+/// The most estimated nanoseconds in one submission. A driver's watchdog allows a second or two, which leaves
+/// room for a poor estimate.
+inline constexpr double kMaxSubmissionTime = 20e6;
 
 struct Dispatch {
   VkPipeline pipeline;
-  std::span<const std::byte> arguments;
-  Part part;
+  std::span<const std::byte> uniforms;
+  PushConstants push_constants;
   uint32_t groups;
   double time;            ///< Estimated nanoseconds.
   bool overlaps = false;  ///< It need not wait for the dispatch before it.
@@ -31,19 +31,21 @@ struct Dispatch {
 /// Commands run one after another. Any thread may call any method.
 class Queue {
  public:
-  static constexpr size_t kArgumentBytes = 512;
+  static constexpr size_t kUniformBytes = 512;
 
-  Queue(const Card& card, const Driver& driver, const Pipelines& pipelines);
+  Queue(const PhysicalDevice& physical, const Driver& driver, const Pipelines& pipelines);
 
   void dispatch(std::span<const Dispatch> dispatches);
-  void copy(Spot destination, Spot source, size_t bytes);
-  /// Holds on to something until all work that is now queued is done.
+  void copy(BufferOffset destination, BufferOffset source, size_t bytes);
+  /// Keeps a resource alive until all work that is already queued is done.
   void keep_until_done(std::shared_ptr<void> resource) noexcept;
+  /// Drops the resources of work that is done, without waiting.
+  void drop_finished_resources() noexcept;
 
-  /// Starts all queued work, and returns a ticket for it.
+  /// Submits all recorded work, and returns the timeline value that marks its end.
   uint64_t flush();
   /// Once it returns, the host sees what that work wrote.
-  void wait(uint64_t ticket);
+  void wait(uint64_t timeline_value);
   void finish() { wait(flush()); }
   /// For destructors. A failure stays for the next call to report.
   void try_to_finish() noexcept;
@@ -60,22 +62,23 @@ class Queue {
     Resources resources;
   };
 
-  /// Locks the queue. Resources that came free meanwhile are dropped after the lock, which they may need.
-  class Turn;
+  /// Locks the queue. Resources that are freed meanwhile are dropped after unlocking, since that may lock it
+  /// again.
+  class Lock;
 
   void create_batches();
-  void bind_arguments(VkDescriptorSetLayout layout);
+  void bind_uniforms(VkDescriptorSetLayout layout);
   VkCommandBuffer next_command(double time, bool overlaps);
   [[nodiscard]] bool is_worth_submitting() const;
   void submit();
-  [[nodiscard]] VkResult block_until(uint64_t ticket) const;
+  [[nodiscard]] VkResult block_until(uint64_t timeline_value) const;
   uint64_t poll();
   void check_alive(VkResult result, std::string_view action);
 
-  const Card& card_;
+  const PhysicalDevice& physical_;
   const Driver& driver_;
   VkPipelineLayout layout_;
-  Block arguments_;  // One slot for each command of each batch.
+  Block uniforms_;  // One slot for each command of each batch.
   VkQueue queue_ = nullptr;
   VkSemaphore timeline_ = VK_NULL_HANDLE;
   VkDescriptorSet descriptors_ = VK_NULL_HANDLE;
@@ -86,7 +89,7 @@ class Queue {
   uint64_t done_ = 0;
   size_t open_commands_ = 0;
   double open_time_ = 0;
-  std::chrono::steady_clock::time_point gathers_until_;
+  std::chrono::steady_clock::time_point batching_until_;
   Resources freed_;
   std::string failure_;  // Once a submission fails, its work is missing, so nothing later can be trusted.
 };

@@ -22,12 +22,13 @@ class AmxMultiplier {
   AmxMultiplier(const AmxMultiplier&) = delete;
   AmxMultiplier& operator=(const AmxMultiplier&) = delete;
 
-  /// Products of parts whose numbers add up to more than kFinest are left out. Calls on_step() now and then.
-  template <int kFinest, int kLeftParts, int kRightParts, typename OnStep>
+  /// Adds up left part i times right part j for all i + j <= kMaxPartSum; the other products are too small to
+  /// matter. Calls on_step() after each step.
+  template <int kMaxPartSum, int kLeftParts, int kRightParts, typename OnStep>
   static void multiply(const Product& product, TiledMatrix<kLeftParts> left, TiledMatrix<kRightParts> right,
                        OnStep on_step) {
     // Registers 0 to 3 hold 2 x 2 tiles of sums, 4 and 5 the left operand, and 6 and 7 the right.
-    const bool is_tall = product.rows > kTileSide;
+    const bool has_two_tile_rows = product.rows > kTileSide;
     const int64_t row_bytes = product.pitch * sizeof(float);
     for (int32_t index = 0; index < product.columns / kTileSide; index += 2) {
       zero<0>();
@@ -39,13 +40,13 @@ class AmxMultiplier {
         for (int pair = 0; pair < kLeftParts * kRightParts; ++pair) {
           const int left_part = pair % kLeftParts;
           const int right_part = pair / kLeftParts;
-          if (left_part + right_part > kFinest) continue;
+          if (left_part + right_part > kMaxPartSum) continue;
           load<4>(left.tile(0, step, left_part));
-          if (left_part == 0) stream<6>(right.tile(index, step, right_part));
+          if (left_part == 0) load_non_temporal<6>(right.tile(index, step, right_part));
           multiply_add<0, 4, 6>();
-          if (left_part == 0) stream<7>(right.tile(index + 1, step, right_part));
+          if (left_part == 0) load_non_temporal<7>(right.tile(index + 1, step, right_part));
           multiply_add<1, 4, 7>();
-          if (!is_tall) continue;
+          if (!has_two_tile_rows) continue;
           load<5>(left.tile(1, step, left_part));
           multiply_add<2, 5, 6>();
           multiply_add<3, 5, 7>();
@@ -55,7 +56,7 @@ class AmxMultiplier {
       float* corner = product.data + index * kTileSide;
       store<0>(corner, row_bytes);
       store<1>(corner + kTileSide, row_bytes);
-      if (!is_tall) continue;
+      if (!has_two_tile_rows) continue;
       store<2>(corner + kTileSide * product.pitch, row_bytes);
       store<3>(corner + kTileSide * product.pitch + kTileSide, row_bytes);
     }
@@ -77,7 +78,7 @@ class AmxMultiplier {
 
   /// The same, for bytes that should not push others out of the first-level cache.
   template <int kTile>
-  static void stream(const void* source) {
+  static void load_non_temporal(const void* source) {
     asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(source), "r"(int64_t{64}), "i"(kTile) : "memory");
   }
 

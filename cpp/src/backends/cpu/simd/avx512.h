@@ -1,10 +1,10 @@
-// The vector layer for AVX-512. It needs the foundation and the byte and word instructions.
+// The vector layer for AVX-512. It needs AVX-512F and AVX-512BW.
 #pragma once
 
 #include "backends/cpu/simd/vector_math.h"
 
 namespace cascadekv::cpu {
-namespace {  // Two units build it, for different targets.
+namespace {  // Two source files compile it, for different targets.
 
 struct Avx512 {
   static constexpr std::string_view kName = "avx512";

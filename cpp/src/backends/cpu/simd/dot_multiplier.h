@@ -10,7 +10,7 @@ class DotMultiplier : VectorMath<Avx512> {
  public:
   static constexpr int32_t kStrip = 8;  ///< Rows that share each load of the right operand.
 
-  template <int /*kFinest*/, typename OnStep>
+  template <int /*kMaxPartSum*/, typename OnStep>
   static void multiply(const Product& product, TiledMatrix<1> left, TiledMatrix<1> right, OnStep on_step) {
     for (int32_t index = 0; index < product.columns / kTileSide; index += 2) {
       for (int32_t step = 0; step < product.steps; ++step) on_step();

@@ -27,14 +27,10 @@ struct KernelTable {
     });
   }
 
-  /// Fitted to one Zen 3 core, for head sizes of 64 to 256.
-  static WideCost wide_cost(const Heads& heads) {
-    const double vectors = ceil_div(heads.qk_dim, Isa::kLanes);
-    return {Isa::kLanes, 0.355 * vectors + 0.4, 2 * vectors, 1.35 * heads.qk_dim};
-  }
+  static WideTraits wide_traits(const Heads& /*heads*/) { return {Isa::kLanes, Isa::kLanes, kFloat32Rates}; }
 
-  static constexpr Kernels kKernels{Isa::kName, Isa::kLanes,      attend_streaming, attend_wide,
-                                    wide_cost,  Math::accumulate, Math::narrow,     Math::quantize};
+  static constexpr Kernels kKernels{Isa::kName,  Isa::kLanes,      attend_streaming, attend_wide,
+                                    wide_traits, Math::accumulate, Math::narrow,     Math::quantize};
 };
 
 }  // namespace cascadekv::cpu

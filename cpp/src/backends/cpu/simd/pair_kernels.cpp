@@ -20,11 +20,11 @@ namespace {
 /// The pages are float8, or of the queries' type.
 template <typename Multiplier, typename Query>
 void attend_in_pairs(const Run& run, const Task& task) {
-  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
-    PairAttention<Multiplier, Query, Float8>(run, task).attend(avx512_kernels());
-  } else {
-    PairAttention<Multiplier, Query, Query>(run, task).attend(avx512_kernels());
-  }
+  const Kernels& avx512 = avx512_kernels();
+  const bool is_done = run.arguments.cache.dtype == DType::float8_e4m3fn
+                           ? PairAttention<Multiplier, Query, Float8>(run, task).attend(avx512)
+                           : PairAttention<Multiplier, Query, Query>(run, task).attend(avx512);
+  if (!is_done) avx512.attend_wide(run, task);
 }
 
 struct Amx {
@@ -40,33 +40,25 @@ struct Amx {
     }
   }
 
-  /// Fitted to one Emerald Rapids core at dim 128.
-  static WideCost cost(const Heads& heads) {
-    const double steps = ceil_div(heads.qk_dim, kStep);
-    const bool has_parts = heads.dtype == DType::float16;
-    return {kTileSide, (has_parts ? 0.3 : 0.1) * steps + 0.28, (has_parts ? 14 : 7) * steps,
-            1.35 * heads.qk_dim};
+  static WideTraits traits(DType dtype) {
+    return {kTileSide, kStep, dtype == DType::float16 ? kAmxFloat16Rates : kAmxBFloat16Rates};
   }
 };
 
-struct Dots {
+struct DotProducts {
   static constexpr std::string_view kName = "avx512bf16";
 
-  /// The parts of a float16 would take more products than float32 does.
+  /// Split into two parts, float16 would need more instructions than the float32 kernel does.
   static bool takes(DType dtype) { return dtype == DType::bfloat16; }
 
   static void attend(const Run& run, const Task& task) {
     attend_in_pairs<DotMultiplier, BFloat16>(run, task);
   }
 
-  /// Fitted on Zen 4 at dim 128, in proportion to the float32 kernel there.
-  static WideCost cost(const Heads& heads) {
-    const double steps = ceil_div(heads.qk_dim, kStep);
-    return {DotMultiplier::kStrip, 0.37 * steps + 0.28, 9 * steps, 1.35 * heads.qk_dim};
-  }
+  static WideTraits traits(DType /*dtype*/) { return {DotMultiplier::kStrip, kStep, kDotProductRates}; }
 };
 
-/// What `Family` does not take stays with the AVX-512 kernels.
+/// The avx512 family, with `Family`'s kernel for the wide tiles whose dtypes it takes.
 template <typename Family>
 struct PairTable {
   static bool suits(DType dtype, DType kv_dtype) {
@@ -81,8 +73,9 @@ struct PairTable {
     }
   }
 
-  static WideCost wide_cost(const Heads& heads) {
-    return suits(heads.dtype, heads.kv_dtype) ? Family::cost(heads) : avx512_kernels().wide_cost(heads);
+  static WideTraits wide_traits(const Heads& heads) {
+    return suits(heads.dtype, heads.kv_dtype) ? Family::traits(heads.dtype)
+                                              : avx512_kernels().wide_traits(heads);
   }
 
   static const Kernels& kernels() {
@@ -90,7 +83,7 @@ struct PairTable {
       Kernels changed = avx512_kernels();
       changed.name = Family::kName;
       changed.attend_wide = attend_wide;
-      changed.wide_cost = wide_cost;
+      changed.wide_traits = wide_traits;
       return changed;
     }();
     return table;
@@ -100,7 +93,7 @@ struct PairTable {
 }  // namespace
 
 const Kernels& amx_kernels() { return PairTable<Amx>::kernels(); }
-const Kernels& avx512bf16_kernels() { return PairTable<Dots>::kernels(); }
+const Kernels& avx512bf16_kernels() { return PairTable<DotProducts>::kernels(); }
 
 }  // namespace cascadekv::cpu
 

@@ -29,11 +29,11 @@ struct Parts {
     if constexpr (kParts == 1) {
       return {round(low, high)};
     } else {
-      return {round(head(low), head(high)), round(low - head(low), high - head(high))};
+      return {round(high_part(low), high_part(high)), round(low - high_part(low), high - high_part(high))};
     }
   }
 
-  /// From `channel` on, with zeros past `dim`. Like any vector load, it gives them over kLoadDivisor.
+  /// From `channel` on, with zeros past `dim`. Like any vector load, it divides by kLoadDivisor.
   template <typename Element>
   [[gnu::always_inline]] static Parts read(const Element* row, const PagesView& layout, int32_t channel,
                                            int32_t dim) {
@@ -48,7 +48,9 @@ struct Parts {
   }
 
  private:
-  static Floats head(Floats x) { return reinterpret_cast<Floats>(reinterpret_cast<Ints>(x) & 0xffff0000U); }
+  static Floats high_part(Floats x) {
+    return reinterpret_cast<Floats>(reinterpret_cast<Ints>(x) & 0xffff0000U);
+  }
   static Ints round(Floats low, Floats high) {
     return reinterpret_cast<Ints>(_mm512_cvtne2ps_pbh(high, low));
   }
@@ -72,7 +74,7 @@ struct TiledMatrix {
   [[nodiscard]] float* tile(int64_t index, int64_t step, int part) const {
     return data + ((index * steps + step) * kParts + part) * kTileWords;
   }
-  /// Without the first `indices` and `skipped_steps`.
+  /// The submatrix that starts at tile [indices, skipped_steps].
   [[nodiscard]] TiledMatrix from(int32_t indices, int32_t skipped_steps) const {
     return {tile(indices, skipped_steps, 0), steps};
   }
@@ -86,7 +88,7 @@ struct TiledMatrix {
   }
 };
 
-/// Swaps bit kBit of each word's row with that of its column. The four bits together transpose a tile.
+/// Swaps bit kBit of each word's row with that of its column. Doing so for all four bits transposes a tile.
 template <size_t kBit, size_t... kColumn>
 [[gnu::always_inline]] inline void swap_bit(Avx512::Ints (&rows)[kTileSide],
                                             std::index_sequence<kColumn...>) {
@@ -110,7 +112,7 @@ template <size_t kBit, size_t... kColumn>
   swap_bit<8>(rows, kColumns);
 }
 
-/// Pairs the 32 channels of two keys, for two tiles. The quads of channels go to the tiles by turns.
+/// Pairs the 32 channels of two keys, for two tiles. Groups of four channels go to the two tiles alternately.
 inline std::array<Avx512::Ints, 2> interleave(Avx512::Ints first, Avx512::Ints second) {
   const auto a = reinterpret_cast<__m512i>(first);
   const auto b = reinterpret_cast<__m512i>(second);

@@ -1,4 +1,4 @@
-// The vector layer for any processor: four lanes, in whatever the compiler makes of them.
+// The vector layer for any processor: four lanes of the compiler's generic vectors.
 #include "backends/cpu/simd/kernel_table.h"
 
 namespace cascadekv::cpu {

@@ -1,5 +1,6 @@
-// Every header that the vector kernels use. An instruction set's unit includes this before it switches
-// the compiler's target, so that no inline function that others share is built for that set.
+// Every header that the vector kernels use. Each instruction set's source file includes this before it
+// switches the compiler's target, so that inline functions shared with other files are never built for that
+// set.
 #pragma once
 
 #include <algorithm>
@@ -10,5 +11,6 @@
 
 #include "backends/cpu/elements.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/memory.h"
 #include "backends/cpu/rows.h"
 #include "contract/softmax.h"

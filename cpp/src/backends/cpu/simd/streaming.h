@@ -1,9 +1,10 @@
-// Attention for a few rows, where memory is the limit. Channels lie across the lanes, and K and V go
-// straight from the cache to registers.
+// Attention for a few rows, where memory bandwidth is the limit. Channels lie across the vector lanes, and K
+// and V go straight from the KV cache to registers.
 //
-// A core reads memory twice as fast in a few long runs as it does by software prefetch alone. So a block of
-// keys is cut into four runs, which are read side by side in address order: first all of K, then all of V.
-// A step takes the next key of each run, and visits every head that is stored with it.
+// A core reads memory twice as fast in a few long sequential streams as it does by software prefetch alone.
+// So a block of keys is cut into four streams, which are read side by side: first all of K, then all of V. A
+// step takes the next key of each stream, for every head that is stored with it. A key's "turn" is its index
+// in that reading order.
 #pragma once
 
 #include "backends/cpu/simd/vector_math.h"
@@ -16,32 +17,32 @@ class StreamingAttention : VectorMath<Isa> {
   using Floats = typename Isa::Floats;
   using Math::broadcast, Math::kLanes, Math::load, Math::multiply_add, Math::store;
 
-  static constexpr int32_t kRuns = 4;
-  static constexpr int32_t kGroup = 4;  // Rows that share each load.
-  static constexpr int32_t kBlock = 64;
-  static constexpr int32_t kPrefetchBytes = 2048;  // How far ahead in each run.
+  static constexpr int32_t kBlock = 64;  // Keys in one update of the online softmax.
+  static constexpr int32_t kStreams = 4;
+  static constexpr int32_t kGroup = 4;             // Rows that share each load.
+  static constexpr int32_t kPrefetchBytes = 2048;  // How far ahead in each stream.
 
   /// Channels are taken two vectors at a time, and then one if it is left over.
   template <int kVectors>
   using Width = std::integral_constant<int, kVectors>;
 
-  /// The channels of one step and one head, and those to prefetch while they are used.
+  /// The keys or values of one step and one head, and those to prefetch while they are used.
   struct Step {
-    std::array<const Element*, kRuns> now;
-    std::array<const Element*, kRuns> later;
+    std::array<const Element*, kStreams> now;
+    std::array<const Element*, kStreams> later;
 
     template <int kWidth>
-    [[nodiscard, gnu::always_inline]] std::array<Floats, kWidth> read(int run, int64_t channel) const {
+    [[nodiscard, gnu::always_inline]] std::array<Floats, kWidth> read(int stream, int64_t channel) const {
       constexpr size_t kBytes = sizeof(Element) * kLanes * kWidth;
       if (kBytes >= kCacheLine || channel * sizeof(Element) % kCacheLine == 0) {
-        Math::prefetch(later[run] + channel, kBytes);
+        Math::prefetch(later[stream] + channel, kBytes);
       }
-      return Math::template load_some<kWidth>(now[run] + channel);
+      return Math::template load_vectors<kWidth>(now[stream] + channel);
     }
   };
 
  public:
-  /// For KV heads [first_head, first_head + heads).
+  /// For KV heads [first_head, first_head + heads). A "state" is one row of one of those heads.
   StreamingAttention(const Run& run, const WorkItem& item, int32_t first_head, int32_t heads)
       : run_(run),
         item_(item),
@@ -50,79 +51,88 @@ class StreamingAttention : VectorMath<Isa> {
         heads_(heads),
         rows_(item.queries * run.schedule.slicing.group),
         states_(heads * rows_),
-        padded_(round_up(cache_.qk_dim, kLanes)),
-        lead_(
-            std::min(kBlock, kRuns * ceil_div<int32_t>(kPrefetchBytes, heads * padded_ * sizeof(Element)))) {
-    const int64_t tile = states_ * padded_;
-    queries_ = thread_scratch(3 * tile + kRuns * padded_ + int64_t{states_} * (kBlock + 2));
-    sums_ = queries_ + tile;
-    block_sums_ = sums_ + tile;
-    spare_ = block_sums_ + tile;
-    weights_ = spare_ + kRuns * padded_;
-    peaks_ = weights_ + int64_t{states_} * kBlock;
-    totals_ = peaks_ + states_;
-    std::fill_n(sums_, 2 * tile, 0.0F);
-    std::fill_n(peaks_, states_, -kInfinity);
+        qk_padded_(round_up(cache_.qk_dim, kLanes)),
+        v_padded_(round_up(cache_.v_dim, kLanes)),
+        prefetch_turns_(std::min(
+            kBlock, kStreams * ceil_div<int32_t>(kPrefetchBytes, heads * qk_padded_ * sizeof(Element)))) {
+    const int64_t q_tile = states_ * qk_padded_;
+    const int64_t out_tile = states_ * v_padded_;
+    const int64_t buffer = kStreams * std::max(qk_padded_, v_padded_);
+    queries_ = thread_scratch(q_tile + 2 * out_tile + buffer + int64_t{states_} * (kBlock + 3));
+    sums_ = queries_ + q_tile;
+    block_sums_ = sums_ + out_tile;
+    buffer_ = block_sums_ + out_tile;
+    weights_ = buffer_ + buffer;
+    maxima_ = weights_ + int64_t{states_} * kBlock;
+    totals_ = maxima_ + states_;
+    late_scales_ = totals_ + states_;
+    std::fill_n(sums_, 2 * out_tile, 0.0F);
+    std::fill_n(maxima_, states_, -kInfinity);
     std::fill_n(totals_, states_, 0.0F);
   }
 
   void attend(const Kernels& kernels) {
     for (int32_t state = 0; state < states_; ++state) {
-      Math::template load_query<Element>(spare_, run_.arguments, row_at(state), padded_);
-      for_each_channel(state, [&](int64_t channel, int64_t index) { queries_[index] = spare_[channel]; });
+      const Row row = row_at(state);
+      const LogitScale scale = logit_scale(run_.arguments, row.kv_head, kLoadDivisor<Element>);
+      late_scales_[state] = scale.late;
+      Math::load_query(buffer_, run_.arguments, row, scale.early, qk_padded_);
+      for_each_channel(state, qk_padded_,
+                       [&](int64_t channel, int64_t index) { queries_[index] = buffer_[channel]; });
     }
-    std::memset(spare_, 0, kRuns * padded_ * sizeof(float));
     queue_.fill(static_cast<const Element*>(cache_.k.data));
     locate(block_at(item_.key_begin), queue_.data());
     for (int32_t first = item_.key_begin; first < item_.key_end; first += kBlock) {
       const KeyBlock block = block_at(first);
-      const int32_t places = round_up(block.count, kRuns);
-      const auto next = std::span(queue_).subspan(2 * places, 2 * kBlock);
+      const int32_t turns = round_up(block.count, kStreams);
+      const auto next = std::span(queue_).subspan(2 * turns, 2 * kBlock);
       if (first + block.count < item_.key_end) locate(block_at(first + kBlock), next.data());
-      walk(cache_.k, queue_.data(), places, [&](auto rows, int32_t state, int32_t place, const auto& keys) {
-        score<rows>(state, place, keys);
-      });
-      for (int32_t state = 0; state < states_; ++state) weigh(state, block);
-      walk(cache_.v, &queue_[places], places,
-           [&](auto rows, int32_t state, int32_t place, const auto& values) {
-             add_values<rows>(state, place, values);
-           });
+      for_each_step(cache_.k, cache_.qk_dim, queue_.data(), turns,
+                    [&](auto rows, int32_t state, int32_t turn, const auto& keys) {
+                      compute_logits<rows>(state, turn, keys);
+                    });
+      for (int32_t state = 0; state < states_; ++state) online_softmax(state, block);
+      for_each_step(cache_.v, cache_.v_dim, &queue_[turns], turns,
+                    [&](auto rows, int32_t state, int32_t turn, const auto& values) {
+                      accumulate_values<rows>(state, turn, values);
+                    });
       std::copy(next.begin(), next.end(), queue_.begin());
     }
     for (int32_t state = 0; state < states_; ++state) {
-      fold_sums(state, broadcast(1));
-      for_each_channel(state, [&](int64_t channel, int64_t index) { spare_[channel] = sums_[index]; });
+      add_block_sums(state, broadcast(1));
+      for_each_channel(state, v_padded_,
+                       [&](int64_t channel, int64_t index) { buffer_[channel] = sums_[index]; });
       finish_row(kernels, run_, item_, row_at(state),
-                 {spare_, shift_for(peaks_[state]) * kLog2E, totals_[state], kLoadDivisor<Element>});
+                 {buffer_, shift_for(maxima_[state]), totals_[state], kLoadDivisor<Element>});
     }
   }
 
  private:
   [[nodiscard]] Row row_at(int32_t state) const {
-    // So few rows are never cut, so a slice is a KV head.
+    // A GQA group of so few rows is never cut, so head slices and KV heads are the same.
     return row_of(run_, {item_, run_.schedule.slicing[first_head_ + state / rows_]}, state % rows_);
   }
 
-  /// Where a state's vectors are in a tile. Those of a group of rows take turns, so one pointer serves them
-  /// all.
   struct Strided {
     int64_t first;
     int64_t stride;
   };
 
-  [[nodiscard]] Strided vectors_of(int32_t state) const {
+  /// Where a state's vectors are in a tile. The rows of a group are interleaved, so one pointer serves them
+  /// all.
+  [[nodiscard]] Strided vectors_of(int32_t state, int64_t padded) const {
     const int32_t row = state % rows_;
     const int32_t in_group = row % kGroup;
-    return {(state - in_group) * padded_ + in_group * kLanes,
+    return {(state - in_group) * padded + in_group * kLanes,
             std::min(kGroup, rows_ - row + in_group) * kLanes};
   }
 
-  /// Calls visit(channel, index) with where each channel of a state is in a tile, in load_some's order.
+  /// Calls visit(channel, index in the tile) for each channel of a state. Tiles are in load_vectors' order.
   template <typename Visit>
-  void for_each_channel(int32_t state, Visit visit) const {
-    const Strided vectors = vectors_of(state);
+  void for_each_channel(int32_t state, int64_t padded, Visit visit) const {
+    const Strided vectors = vectors_of(state, padded);
     int64_t index = vectors.first;
-    across(padded_, [&]<int kWidth>(int64_t channel, Width<kWidth>) {
+    across_channels(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) {
       constexpr bool kAlternates = kWidth == 2 && std::is_same_v<Element, BFloat16>;
       for (int half = 0; half < kWidth; ++half, index += vectors.stride) {
         for (int lane = 0; lane < kLanes; ++lane) {
@@ -136,55 +146,57 @@ class StreamingAttention : VectorMath<Isa> {
     return {first, std::min(kBlock, item_.key_end - first)};
   }
 
-  /// Which key of a block is read in the given place. Up to three places get a key past the block's end.
-  static int32_t key_in(uint32_t place, KeyBlock block) {
-    return place / kRuns + place % kRuns * ceil_div(block.count, kRuns);
+  /// Which key of a block is read in the given turn. Up to three turns get a key past the block's end.
+  static int32_t key_in(uint32_t turn, KeyBlock block) {
+    return turn / kStreams + turn % kStreams * ceil_div(block.count, kStreams);
   }
 
-  /// Lists a block's keys in reading order, then its values. Spare places repeat the last, at no weight.
+  /// Lists a block's keys by turn, then its values. Spare turns repeat the last key, and get a weight of 0.
   void locate(KeyBlock block, const Element** queue) const {
     std::array<int64_t, kBlock> k;
     std::array<int64_t, kBlock> v;
     locate_keys(run_, item_, block, k.data(), v.data());
     const auto* keys = static_cast<const Element*>(cache_.k.data) + first_head_ * cache_.k.head_stride;
     const auto* values = static_cast<const Element*>(cache_.v.data) + first_head_ * cache_.v.head_stride;
-    const int32_t places = round_up(block.count, kRuns);
-    for (int32_t place = 0; place < places; ++place) {
-      const int32_t key = std::min(key_in(place, block), block.count - 1);
-      queue[place] = keys + k[key];
-      queue[places + place] = values + v[key];
+    const int32_t turns = round_up(block.count, kStreams);
+    for (int32_t turn = 0; turn < turns; ++turn) {
+      const int32_t key = std::min(key_in(turn, block), block.count - 1);
+      queue[turn] = keys + k[key];
+      queue[turns + turn] = values + v[key];
     }
   }
 
-  /// Calls action(rows, first state, first place, step) for every step and group of rows.
+  /// Calls action(rows, first state, first turn, step) for every step, head and group of rows.
   template <typename Action>
-  void walk(const PagesView& pages, const Element* const* queue, int32_t places, Action action) {
-    const bool is_direct = pages.quad_stride == 4 && cache_.qk_dim == padded_;
-    for (int32_t place = 0; place < places; place += kRuns) {
+  void for_each_step(const PagesView& pages, int32_t dim, const Element* const* queue, int32_t turns,
+                     Action action) {
+    const bool loads_in_place = pages.quad_stride == 4 && dim % kLanes == 0;
+    if (!loads_in_place) std::fill_n(buffer_, kStreams * round_up(dim, kLanes), 0.0F);
+    for (int32_t turn = 0; turn < turns; turn += kStreams) {
       for (int32_t head = 0; head < heads_; ++head) {
         Step step;
-        for (int run = 0; run < kRuns; ++run) {
-          step.now[run] = queue[place + run] + head * pages.head_stride;
-          step.later[run] = queue[place + run + lead_] + head * pages.head_stride;
+        for (int stream = 0; stream < kStreams; ++stream) {
+          step.now[stream] = queue[turn + stream] + head * pages.head_stride;
+          step.later[stream] = queue[turn + stream + prefetch_turns_] + head * pages.head_stride;
         }
-        if (!is_direct) gather(step, pages);
-        in_row_groups([&](int32_t row, auto rows) { action(rows, head * rows_ + row, place, step); });
+        if (!loads_in_place) gather(step, pages, dim);
+        for_each_group([&](int32_t row, auto rows) { action(rows, head * rows_ + row, turn, step); });
       }
     }
   }
 
-  /// Points a step at copies of its keys, for channels that cannot be loaded where they are.
-  void gather(Step& step, const PagesView& pages) {
-    for (int run = 0; run < kRuns; ++run) {
-      auto* copy = reinterpret_cast<Element*>(spare_ + run * padded_);
-      Math::gather(copy, step.now[run], pages, 0, cache_.qk_dim);
-      step.now[run] = copy;
+  /// Points a step at contiguous, padded copies of its keys or values.
+  void gather(Step& step, const PagesView& pages, int32_t dim) {
+    for (int stream = 0; stream < kStreams; ++stream) {
+      auto* copy = reinterpret_cast<Element*>(buffer_ + stream * round_up(dim, kLanes));
+      Math::gather(copy, step.now[stream], pages, 0, dim);
+      step.now[stream] = copy;
     }
   }
 
   /// Calls action(row, count) over the rows of a head, with `count` a constant of at most kGroup.
   template <typename Action>
-  void in_row_groups(Action action) const {
+  void for_each_group(Action action) const {
     int32_t row = 0;
     for (; row + kGroup <= rows_; row += kGroup) action(row, std::integral_constant<int, kGroup>{});
     if (rows_ - row == 3) action(row, std::integral_constant<int, 3>{});
@@ -194,27 +206,28 @@ class StreamingAttention : VectorMath<Isa> {
 
   /// Calls action(channel, width) over a row.
   template <typename Action>
-  [[gnu::always_inline]] static void across(int64_t padded, Action action) {
+  [[gnu::always_inline]] static void across_channels(int64_t padded, Action action) {
     int64_t channel = 0;
     for (; channel + 2 * kLanes <= padded; channel += 2 * kLanes) action(channel, Width<2>{});
     if (channel < padded) action(channel, Width<1>{});
   }
 
-  // The two inner loops stay out of line, where their pointers get registers.
+  // The two inner loops are not inlined, so that their pointers stay in registers.
 
+  /// Q K^T for one step.
   template <int kRows>
-  [[gnu::noinline]] void score(int32_t state, int32_t place, const Step& step) {
+  [[gnu::noinline]] void compute_logits(int32_t state, int32_t turn, const Step& step) {
     // A key needs two registers for its channels and one for each row's sum.
-    constexpr int kKeys = kRuns * (kRows + 2) < Isa::kRegisters ? kRuns : kRuns / 2;
+    constexpr int kKeys = kStreams * (kRows + 2) < Isa::kRegisters ? kStreams : kStreams / 2;
     constexpr int kSums = round_up(kRows * kKeys, 4);
     const Step keys = step;
-    const int64_t padded = padded_;
+    const int64_t padded = qk_padded_;
     const float* queries = queries_ + state * padded;
-    float* scores = weights_ + state * kBlock + place;
+    float* logits = weights_ + state * kBlock + turn;
 #pragma GCC unroll 2
-    for (int first = 0; first < kRuns; first += kKeys) {
+    for (int first = 0; first < kStreams; first += kKeys) {
       Floats sums[kSums]{};
-      across(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
+      across_channels(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
         std::array<Floats, kWidth> loaded[kKeys];
 #pragma GCC unroll 4
         for (int key = 0; key < kKeys; ++key) loaded[key] = keys.template read<kWidth>(first + key, channel);
@@ -235,80 +248,82 @@ class StreamingAttention : VectorMath<Isa> {
         Math::store_sums(dots + index, sums[index], sums[index + 1], sums[index + 2], sums[index + 3]);
       }
       for (int row = 0; row < kRows; ++row) {
-        std::memcpy(scores + row * kBlock + first, dots + row * kKeys, kKeys * sizeof(float));
+        std::memcpy(logits + row * kBlock + first, dots + row * kKeys, kKeys * sizeof(float));
       }
     }
   }
 
+  /// P V for one step.
   template <int kRows>
-  [[gnu::noinline]] void add_values(int32_t state, int32_t place, const Step& step) {
+  [[gnu::noinline]] void accumulate_values(int32_t state, int32_t turn, const Step& step) {
     const Step values = step;  // A copy, which the stores below cannot alias.
-    const int64_t padded = padded_;
+    const int64_t padded = v_padded_;
     float* sums = block_sums_ + state * padded;
-    const float* weights = weights_ + state * kBlock + place;
-    across(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
-      std::array<Floats, kWidth> loaded[kRuns];
+    const float* weights = weights_ + state * kBlock + turn;
+    across_channels(padded, [&]<int kWidth>(int64_t channel, Width<kWidth>) __attribute__((always_inline)) {
+      std::array<Floats, kWidth> loaded[kStreams];
 #pragma GCC unroll 4
-      for (int run = 0; run < kRuns; ++run) loaded[run] = values.template read<kWidth>(run, channel);
+      for (int stream = 0; stream < kStreams; ++stream)
+        loaded[stream] = values.template read<kWidth>(stream, channel);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         float* target = sums + channel * kRows + row * kLanes;
         Floats sum[kWidth];
         for (int half = 0; half < kWidth; ++half) sum[half] = load(target + half * kRows * kLanes);
 #pragma GCC unroll 4
-        for (int run = 0; run < kRuns; ++run) {
-          const Floats weight = broadcast(weights[row * kBlock + run]);
+        for (int stream = 0; stream < kStreams; ++stream) {
+          const Floats weight = broadcast(weights[row * kBlock + stream]);
           for (int half = 0; half < kWidth; ++half)
-            sum[half] = multiply_add(weight, loaded[run][half], sum[half]);
+            sum[half] = multiply_add(weight, loaded[stream][half], sum[half]);
         }
         for (int half = 0; half < kWidth; ++half) store(target + half * kRows * kLanes, sum[half]);
       }
     });
   }
 
-  /// Turns one row's scores into weights, and moves its running state to the new peak.
-  void weigh(int32_t state, KeyBlock block) {
-    float* scores = weights_ + state * kBlock;
-    const int32_t index = state % rows_ / run_.schedule.slicing.group;
-    Math::cap_scores(scores, round_up(block.count, kRuns), run_.arguments.softcap);
+  /// Turns one state's logits into weights, and rescales its sums to the new running maximum.
+  void online_softmax(int32_t state, KeyBlock block) {
+    float* logits = weights_ + state * kBlock;
+    const int32_t query = state % rows_ / run_.schedule.slicing.group;
+    Math::scale_and_cap(logits, round_up(block.count, kStreams), late_scales_[state], run_.arguments.softcap);
     if (block.count < kBlock ||
-        needs_edit(run_.arguments, run_.schedule.queries[item_.first_query + index], block)) {
-      edit(scores, row_at(state), block);
+        needs_masking(run_.arguments, run_.schedule.queries[item_.first_query + query], block)) {
+      mask(logits, row_at(state), block);
     }
-    Floats peaks = broadcast(peaks_[state]);
-    for (int32_t place = 0; place < kBlock; place += kLanes) peaks = Math::max(peaks, load(scores + place));
-    const float peak = Math::max_of(peaks);
-    const float shift = shift_for(peak);
+    Floats maxima = broadcast(maxima_[state]);
+    for (int32_t turn = 0; turn < kBlock; turn += kLanes) maxima = Math::max(maxima, load(logits + turn));
+    const float maximum = Math::max_of(maxima);
+    const float shift = shift_for(maximum);
     Floats total{};
-    for (int32_t place = 0; place < kBlock; place += kLanes) {
-      const Floats weights = Math::exp(load(scores + place) - shift);
-      store(scores + place, weights);
+    for (int32_t turn = 0; turn < kBlock; turn += kLanes) {
+      const Floats weights = Math::exp(load(logits + turn) - shift);
+      store(logits + turn, weights);
       total += weights;
     }
-    const Floats decay = Math::exp(broadcast(peaks_[state] - shift));
-    fold_sums(state, decay);
-    totals_[state] = totals_[state] * decay[0] + Math::sum_of(total);
-    peaks_[state] = peak;
+    const Floats rescale = Math::exp(broadcast(maxima_[state] - shift));
+    add_block_sums(state, rescale);
+    totals_[state] = totals_[state] * rescale[0] + Math::sum_of(total);
+    maxima_[state] = maximum;
   }
 
-  /// Applies edit_scores, which wants the keys in their own order, and hides the places that have none.
-  void edit(float* scores, const Row& row, KeyBlock block) const {
-    const int32_t places = round_up(block.count, kRuns);
+  /// Calls apply_masks, which takes logits by key and not by turn, and hides the turns that have no key.
+  void mask(float* logits, const Row& row, KeyBlock block) const {
+    const int32_t turns = round_up(block.count, kStreams);
     std::array<float, kBlock> by_key;
-    for (int32_t place = 0; place < places; ++place) by_key[key_in(place, block)] = scores[place];
-    edit_scores(run_.arguments, row, block, by_key.data(), 1);
-    std::fill(by_key.begin() + block.count, by_key.begin() + places, -kInfinity);
-    for (int32_t place = 0; place < places; ++place) scores[place] = by_key[key_in(place, block)];
-    std::fill(scores + places, scores + kBlock, -kInfinity);
+    for (int32_t turn = 0; turn < turns; ++turn) by_key[key_in(turn, block)] = logits[turn];
+    apply_masks(run_.arguments, row, block, by_key.data(), 1);
+    std::fill(by_key.begin() + block.count, by_key.begin() + turns, -kInfinity);
+    for (int32_t turn = 0; turn < turns; ++turn) logits[turn] = by_key[key_in(turn, block)];
+    std::fill(logits + turns, logits + kBlock, -kInfinity);
   }
 
-  /// Each block is summed apart, so that a long row does not lose its small terms.
-  void fold_sums(int32_t state, Floats decay) {
-    const Strided vectors = vectors_of(state);
+  /// Each block is summed from zero and then added, so that a long row does not round its small terms away.
+  void add_block_sums(int32_t state, Floats rescale) {
+    const Strided vectors = vectors_of(state, v_padded_);
     float* sums = sums_ + vectors.first;
     float* recent = block_sums_ + vectors.first;
-    for (int64_t index = 0, end = padded_ / kLanes * vectors.stride; index < end; index += vectors.stride) {
-      store(sums + index, (load(sums + index) + load(recent + index)) * decay);
+    for (int64_t index = 0, end = v_padded_ / kLanes * vectors.stride; index < end; index += vectors.stride) {
+      store(sums + index, (load(sums + index) + load(recent + index)) * rescale);
       store(recent + index, Floats{});
     }
   }
@@ -320,17 +335,19 @@ class StreamingAttention : VectorMath<Isa> {
   int32_t heads_;
   int32_t rows_;    // For each head.
   int32_t states_;  // heads x rows
-  int64_t padded_;
-  int32_t lead_;  // How many places the prefetch is ahead.
+  int64_t qk_padded_;
+  int64_t v_padded_;
+  int32_t prefetch_turns_;  // How far the prefetch is ahead.
   // Three tiles, laid out by vectors_of.
-  float* queries_;     // [states, padded]
-  float* sums_;        // [states, padded]
-  float* block_sums_;  // [states, padded]
-  float* spare_;       // [kRuns, padded]: gathered keys, and before and after the blocks one row in transit.
-  float* weights_;     // [states, kBlock], by place.
-  float* peaks_;       // [states]
-  float* totals_;      // [states]
-  // This block's keys and values, then the next block's. What lies beyond is only ever prefetched.
+  float* queries_;      // [states, qk_padded]
+  float* sums_;         // [states, v_padded]
+  float* block_sums_;   // [states, v_padded]
+  float* buffer_;       // A step's gathered keys or values. Before and after the blocks, one query or result.
+  float* weights_;      // [states, kBlock] by turn: first logits, then softmax weights.
+  float* maxima_;       // [states]
+  float* totals_;       // [states]: the sum of the weights.
+  float* late_scales_;  // [states]
+  // This block's keys and values, then the next block's. Entries beyond those are only ever prefetched.
   std::array<const Element*, 4 * kBlock> queue_;
 };
 

@@ -2,7 +2,7 @@
 //   Floats, Ints, kLanes      compiler vector types, with their operators
 //   kRegisters                how many of them the processor holds
 //   broadcast(float)          load(const T*) and store(T*, Floats), unaligned, for each element type
-//                             but for a store of Float8. A load gives the values over kLoadDivisor<T>.
+//                             except a store of Float8. A load divides the values by kLoadDivisor<T>.
 //   load_pair(const Float8*)  optional: two loads for less than twice the price
 //   multiply_add(a, b, c)     a * b + c
 //   store_sums(out, v[4])     the sum of each of four vectors
@@ -11,8 +11,6 @@
 #include "backends/cpu/simd/prelude.h"
 
 namespace cascadekv::cpu {
-
-inline constexpr size_t kCacheLine = 64;
 
 /// Rounds the bits of floats to bfloat16, in the low half of each lane, as the scalar store does.
 template <typename Ints>
@@ -27,8 +25,8 @@ struct VectorMath : Isa {
   using Ints = typename Isa::Ints;
   using Isa::broadcast, Isa::kLanes, Isa::load, Isa::multiply_add, Isa::store;
 
-  /// Passes over a NaN in `candidate`.
-  static Floats max(Floats peak, Floats candidate) { return candidate > peak ? candidate : peak; }
+  /// Ignores a NaN in `candidate`.
+  static Floats max(Floats maximum, Floats candidate) { return candidate > maximum ? candidate : maximum; }
 
   /// Lane i of the result is lane i ^ kDistance.
   template <size_t kDistance, size_t... kLane>
@@ -48,7 +46,7 @@ struct VectorMath : Isa {
   static float max_of(Floats values) { return reduce(values, max); }
   static float sum_of(Floats values) { return reduce(values, add); }
 
-  /// The highest term comes first.
+  /// Horner's rule. The coefficient of the highest power comes first.
   template <size_t kTerms>
   static Floats polynomial(const std::array<float, kTerms>& series, Floats x) {
     Floats sum = broadcast(series[0]);
@@ -56,7 +54,7 @@ struct VectorMath : Isa {
     return sum;
   }
 
-  /// e^x for x <= 0, to 3e-7. NaN stays NaN. It is 0 well before subnormals, which are slow.
+  /// e^x for x <= 0, to 3e-7. NaN stays NaN. It is 0 below x = -64, which avoids slow subnormals.
   static Floats exp(Floats x) {
     constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
     constexpr std::array kSeries{1.3264727e-3F, 9.6715126e-3F, 5.5507337e-2F,
@@ -68,27 +66,34 @@ struct VectorMath : Isa {
     return x < -64.0F ? Floats{} : power * two_to_whole;
   }
 
-  /// To a relative 5e-7.
-  static Floats tanh(Floats x) {
+  /// cap * tanh(logits / cap), to a relative 5e-7.
+  static Floats softcap(Floats logits, float cap) {
+    const Floats x = logits / cap;
+    const Floats decay = exp(-2 * max(x, -x));
+    const Floats magnitude = cap * ((1 - decay) / (1 + decay));
+    // Near zero, 1 - decay loses digits, and under a huge cap x itself underflows. So there the logits are
+    // multiplied by the Taylor series of tanh(x) / x.
     constexpr std::array kSeries{-1382.0F / 155925, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F};
     const Floats square = x * x;
-    const Floats decay = exp(-2 * max(x, -x));
-    const Floats magnitude = (1 - decay) / (1 + decay);  // Near zero, the difference has too few digits.
     const Floats far = x < 0 ? -magnitude : magnitude;
-    return square < 0.16F ? x * polynomial(kSeries, square) : far;
+    return square < 0.16F ? logits * polynomial(kSeries, square) : far;
   }
 
-  /// Applies the softcap, if there is one, to whole vectors of scores.
-  static void cap_scores(float* scores, int32_t count, float cap) {
+  /// Works on whole vectors of logits. A cap of 0 is none.
+  static void scale_and_cap(float* logits, int32_t count, float scale, float cap) {
+    if (scale != 1) {
+      for (int32_t index = 0; index < count; index += kLanes)
+        store(logits + index, load(logits + index) * scale);
+    }
     if (cap == 0) return;
     for (int32_t index = 0; index < count; index += kLanes)
-      store(scores + index, cap * tanh(load(scores + index) / cap));
+      store(logits + index, softcap(load(logits + index), cap));
   }
 
-  /// kCount vectors of elements. Two of bfloat16 come as the even elements and then the odd, which is
-  /// cheaper.
+  /// Loads kCount vectors. Of two bfloat16 vectors, the first gets the even elements and the second the odd
+  /// ones, which is cheaper than keeping their order.
   template <int kCount, typename Element>
-  [[gnu::always_inline]] static std::array<Floats, kCount> load_some(const Element* source) {
+  [[gnu::always_inline]] static std::array<Floats, kCount> load_vectors(const Element* source) {
     if constexpr (kCount == 1) {
       return {load(source)};
     } else if constexpr (std::is_same_v<Element, BFloat16>) {
@@ -195,10 +200,9 @@ struct VectorMath : Isa {
     });
   }
 
-  /// One row of q, padded with zeros to `padded` channels, whose products with loaded keys are scores.
-  template <typename Key>
-  static void load_query(float* target, const AttendArguments& arguments, const Row& row, int32_t padded) {
-    const float scale = arguments.scale * arguments.cache.k_scale[row.kv_head] * kLoadDivisor<Key>;
+  /// One row of q times `scale`, padded with zeros to `padded` channels.
+  static void load_query(float* target, const AttendArguments& arguments, const Row& row, float scale,
+                         int32_t padded) {
     std::fill_n(target, padded, 0.0F);
     accumulate(target, row_address(arguments.q, row.query.row, row.head), arguments.q.dtype, scale,
                arguments.cache.qk_dim);

@@ -1,9 +1,9 @@
 // Attention for many rows, where arithmetic is the limit. Rows lie across the lanes in panels of two vectors,
-// so the softmax needs no horizontal step, and both products take K and V as they are stored. The last panel
-// is one vector wide if its rows fit in that.
+// so the softmax needs no reduction across lanes, and both products take K and V as they are stored. The last
+// panel is one vector wide if its rows fit in that.
 #pragma once
 
-#include "backends/cpu/simd/lookahead.h"
+#include "backends/cpu/simd/prefetcher.h"
 
 namespace cascadekv::cpu {
 
@@ -13,19 +13,19 @@ class WideAttention : VectorMath<Isa> {
   using Floats = typename Isa::Floats;
   using Math::broadcast, Math::kLanes, Math::load, Math::multiply_add, Math::store;
 
-  static constexpr int32_t kPanel = 2 * kLanes;
-  static constexpr int32_t kBlock = 96;
-  static constexpr int32_t kKeysPerTick = 16;  // Widening them takes about as long as a strip.
-  /// 6 x 2 sums and their operands fill sixteen registers. Past 8, the rows' addresses no longer fit in
-  /// theirs.
+  static constexpr int32_t kPanel = 2 * kLanes;  // Rows.
+  static constexpr int32_t kBlock = 96;          // Keys in one update of the online softmax.
+  static constexpr int32_t kKeysPerTick = 16;    // Widening them takes about as long as a strip.
+  /// The height of a product's register block. 6 x 2 sums and their operands fill sixteen vector registers.
+  /// Above 8, the operands' addresses would not fit in the scalar registers.
   template <int kVectors>
   static constexpr int kStrip = kVectors == 1 || Isa::kRegisters > 16 ? 8 : 6;
 
-  /// The running softmax of one panel.
+  /// The online softmax state of one panel.
   struct Panel {
-    Floats peaks[2];
+    Floats maxima[2];
     Floats totals[2];
-    Sight sight;
+    VisibleKeys visible;
   };
 
  public:
@@ -33,29 +33,31 @@ class WideAttention : VectorMath<Isa> {
       : run_(run),
         task_(task),
         cache_(run.arguments.cache),
-        dim_(cache_.qk_dim),
+        qk_dim_(cache_.qk_dim),
+        v_dim_(cache_.v_dim),
         // The extra vector keeps a column of the block from falling into a few cache sets.
-        pitch_(round_up(dim_, kLanes) + kLanes),
-        lookahead_(run, task,
-                   kBlock / kKeysPerTick + ceil_div(task.rows(), kPanel) * ((kBlock + dim_) / kStrip<2>)) {
-    const size_t tile = static_cast<size_t>(round_up(task.rows(), kLanes)) * dim_;
-    queries_ = thread_scratch(2 * tile + size_t{2} * kBlock * pitch_);
-    sums_ = queries_ + tile;
-    keys_ = sums_ + tile;
+        pitch_(round_up(std::max(qk_dim_, v_dim_), kLanes) + kLanes),
+        scale_(logit_scale(run.arguments, task.slice.kv_head, kLoadDivisor<Element>)),
+        prefetcher_(run, task,
+                    kBlock / kKeysPerTick + ceil_div(task.rows(), kPanel) * ((kBlock + v_dim_) / kStrip<2>)) {
+    const size_t rows = round_up(task.rows(), kLanes);
+    queries_ = thread_scratch(rows * (qk_dim_ + v_dim_) + size_t{2} * kBlock * pitch_);
+    sums_ = queries_ + rows * qk_dim_;
+    keys_ = sums_ + rows * v_dim_;
     values_ = keys_ + kBlock * pitch_;
-    std::fill_n(queries_, 2 * tile, 0.0F);
+    std::fill_n(queries_, rows * (qk_dim_ + v_dim_), 0.0F);
   }
 
   void attend(const Kernels& kernels) {
     const WorkItem& item = task_.item;
     load_queries();
     while (true) {
-      const auto& block = lookahead_.advance();
+      const auto& block = prefetcher_.advance();
       if (block.count == 0) break;
       for (int32_t key = 0; key < block.count; ++key) {
-        Math::widen(keys_ + key * pitch_, block.keys[key], cache_.k, dim_);
-        Math::widen(values_ + key * pitch_, block.values[key], cache_.v, dim_);
-        if (key % kKeysPerTick == 0) lookahead_.tick();
+        Math::widen(keys_ + key * pitch_, block.keys[key], cache_.k, qk_dim_);
+        Math::widen(values_ + key * pitch_, block.values[key], cache_.v, v_dim_);
+        if (key % kKeysPerTick == 0) prefetcher_.tick();
       }
       for (int32_t row = 0; row < task_.rows(); row += kPanel) {
         width_at(row) == kPanel ? attend_block<2>(row, block) : attend_block<1>(row, block);
@@ -64,36 +66,37 @@ class WideAttention : VectorMath<Isa> {
     for (int32_t index = 0; index < task_.rows(); ++index) {
       const Panel& panel = panels_[index / kPanel];
       const int32_t half = index % kPanel / kLanes;
-      const float* column = column_of(sums_, index);
+      const float* column = column_of(sums_, v_dim_, index);
       const int32_t width = width_at(index);
-      for (int32_t channel = 0; channel < dim_; ++channel) keys_[channel] = column[channel * width];
+      for (int32_t channel = 0; channel < v_dim_; ++channel) keys_[channel] = column[channel * width];
       finish_row(kernels, run_, item, row_of(run_, task_, index),
-                 {keys_, shift_for(panel.peaks[half][index % kLanes]) * kLog2E,
-                  panel.totals[half][index % kLanes], kLoadDivisor<Element>});
+                 {keys_, shift_for(panel.maxima[half][index % kLanes]), panel.totals[half][index % kLanes],
+                  kLoadDivisor<Element>});
     }
   }
 
  private:
-  /// The lanes of the panel that holds a row.
+  /// The width in lanes of the panel that holds a row.
   [[nodiscard]] int32_t width_at(int32_t row) const {
     return task_.rows() - row / kPanel * kPanel > kLanes ? kPanel : kLanes;
   }
 
-  [[nodiscard]] float* column_of(float* tile, int32_t row) const {
-    return tile + row / kPanel * kPanel * dim_ + row % kPanel;
+  /// Where a row starts in a tile of [panels, dim, width].
+  static float* column_of(float* tile, int32_t dim, int32_t row) {
+    return tile + row / kPanel * kPanel * dim + row % kPanel;
   }
 
   void load_queries() {
     for (int32_t index = 0; index < task_.rows(); ++index) {
       const Row row = row_of(run_, task_, index);
-      Math::template load_query<Element>(keys_, run_.arguments, row, dim_);
-      float* column = column_of(queries_, index);
+      Math::load_query(keys_, run_.arguments, row, scale_.early, qk_dim_);
+      float* column = column_of(queries_, qk_dim_, index);
       const int32_t width = width_at(index);
-      for (int32_t channel = 0; channel < dim_; ++channel) column[channel * width] = keys_[channel];
+      for (int32_t channel = 0; channel < qk_dim_; ++channel) column[channel * width] = keys_[channel];
 
       Panel& panel = panels_[index / kPanel];
       if (index % kPanel == 0) panel = {{broadcast(-kInfinity), broadcast(-kInfinity)}, {}, {}};
-      panel.sight.include(row.query);
+      panel.visible.include(row.query);
     }
   }
 
@@ -101,39 +104,39 @@ class WideAttention : VectorMath<Isa> {
   void attend_block(int32_t first_row, KeyBlock loaded) {
     constexpr int32_t kWidth = kVectors * kLanes;
     Panel& panel = panels_[first_row / kPanel];
-    const KeyBlock block = panel.sight.seen_in(loaded);
+    const KeyBlock block = panel.visible.within(loaded);
     if (block.count <= 0) return;
     const int32_t skipped = (block.first - loaded.first) * pitch_;
 
     multiply<kVectors, false>(weights_, block.count, {keys_ + skipped, pitch_, 1},
-                              column_of(queries_, first_row), dim_);
-    Math::cap_scores(weights_, block.count * kWidth, run_.arguments.softcap);
-    if (needs_edit(run_.arguments, panel.sight.common, block)) {
+                              column_of(queries_, qk_dim_, first_row), qk_dim_);
+    Math::scale_and_cap(weights_, block.count * kWidth, scale_.late, run_.arguments.softcap);
+    if (needs_masking(run_.arguments, panel.visible.common, block)) {
       for (int32_t lane = 0; lane < std::min(kWidth, task_.rows() - first_row); ++lane) {
-        edit_scores(run_.arguments, row_of(run_, task_, first_row + lane), block, weights_ + lane, kWidth);
+        apply_masks(run_.arguments, row_of(run_, task_, first_row + lane), block, weights_ + lane, kWidth);
       }
     }
-    for (int half = 0; half < kVectors; ++half) weigh<kWidth>(panel, half, block.count);
-    multiply<kVectors, true>(column_of(sums_, first_row), dim_, {values_ + skipped, 1, pitch_}, weights_,
-                             block.count);
+    for (int half = 0; half < kVectors; ++half) online_softmax<kWidth>(panel, half, block.count);
+    multiply<kVectors, true>(column_of(sums_, v_dim_, first_row), v_dim_, {values_ + skipped, 1, pitch_},
+                             weights_, block.count);
   }
 
-  /// Turns the scores of one vector of rows into weights, and moves its running state to the new peaks.
+  /// Turns the logits of one vector of rows into weights, and updates their running maxima and totals.
   template <int32_t kWidth>
-  void weigh(Panel& panel, int half, int32_t count) {
-    float* scores = weights_ + half * kLanes;
-    Floats peak = panel.peaks[half];
-    for (int32_t key = 0; key < count; ++key) peak = Math::max(peak, load(scores + key * kWidth));
-    const Floats shift = peak == -kInfinity ? Floats{} : peak;
+  void online_softmax(Panel& panel, int half, int32_t count) {
+    float* logits = weights_ + half * kLanes;
+    Floats maximum = panel.maxima[half];
+    for (int32_t key = 0; key < count; ++key) maximum = Math::max(maximum, load(logits + key * kWidth));
+    const Floats shift = maximum == -kInfinity ? Floats{} : maximum;
     Floats total{};
     for (int32_t key = 0; key < count; ++key) {
-      const Floats weights = Math::exp(load(scores + key * kWidth) - shift);
-      store(scores + key * kWidth, weights);
+      const Floats weights = Math::exp(load(logits + key * kWidth) - shift);
+      store(logits + key * kWidth, weights);
       total += weights;
     }
-    decays_[half] = Math::exp(panel.peaks[half] - shift);
-    panel.totals[half] = multiply_add(panel.totals[half], decays_[half], total);
-    panel.peaks[half] = peak;
+    rescales_[half] = Math::exp(panel.maxima[half] - shift);
+    panel.totals[half] = multiply_add(panel.totals[half], rescales_[half], total);
+    panel.maxima[half] = maximum;
   }
 
   /// A matrix whose elements are broadcast one at a time.
@@ -143,13 +146,13 @@ class WideAttention : VectorMath<Isa> {
     int64_t depth_stride;
   };
 
-  /// result [rows, width] = left [rows, depth] x right [depth, width], plus the decayed result if kAdds.
+  /// result [rows, width] = left [rows, depth] x right [depth, width], plus the rescaled old result if kAdds.
   template <int kVectors, bool kAdds>
   void multiply(float* result, int32_t rows, Scalars left, const float* right, int32_t depth) {
     int32_t row = 0;
     const auto strips = [&]<int kRows>(std::integral_constant<int, kRows>) {
       for (; row + kRows <= rows; row += kRows) {
-        lookahead_.tick();
+        prefetcher_.tick();
         const Scalars strip{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
         multiply_strip<kRows, kVectors, kAdds>(result + row * kVectors * kLanes, strip, right, depth);
       }
@@ -179,23 +182,25 @@ class WideAttention : VectorMath<Isa> {
     for (int index = 0; index < kVectors * kRows; ++index) {
       float* target = result + index * kLanes;
       const Floats sum = sums[index / kVectors][index % kVectors];
-      store(target, kAdds ? multiply_add(load(target), decays_[index % kVectors], sum) : sum);
+      store(target, kAdds ? multiply_add(load(target), rescales_[index % kVectors], sum) : sum);
     }
   }
 
   const Run& run_;
   const Task& task_;
   const CacheView& cache_;
-  int32_t dim_;
+  int32_t qk_dim_;
+  int32_t v_dim_;
   int32_t pitch_;
-  Lookahead<Isa, Element, kBlock> lookahead_;
-  float* queries_;  // [panels, dim, width]
-  float* sums_;     // [panels, dim, width]
-  float* keys_;     // [kBlock, pitch]; before and after the blocks, one row in transit.
+  LogitScale scale_;
+  Prefetcher<Isa, Element, kBlock> prefetcher_;
+  float* queries_;  // [panels, qk_dim, width]
+  float* sums_;     // [panels, v_dim, width]
+  float* keys_;     // [kBlock, pitch]. Before and after the blocks, one query or result.
   float* values_;   // [kBlock, pitch]
   Panel panels_[kMaxTileRows / kPanel];
-  Floats decays_[2];
-  alignas(64) float weights_[kBlock * kPanel];  // [keys, width]
+  Floats rescales_[2];
+  alignas(64) float weights_[kBlock * kPanel];  // [keys, width]: first logits, then softmax weights.
 };
 
 }  // namespace cascadekv::cpu

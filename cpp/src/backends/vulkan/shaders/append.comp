@@ -3,7 +3,7 @@
 #include "elements.glsl"
 #include "views.glsl"
 
-layout(binding = 0, scalar) uniform Arguments {
+layout(binding = 0, scalar) uniform AppendUniforms {
   PagesView k_pages;
   PagesView v_pages;
   HeadScales k_scale;
@@ -15,7 +15,8 @@ layout(binding = 0, scalar) uniform Arguments {
   int64_t pages;
   int page_size;
   int kv_heads;
-  int dim;
+  int qk_dim;
+  int v_dim;
   int cache_dtype;
   uint groups_per_token;
 }
@@ -25,8 +26,10 @@ layout(buffer_reference, buffer_reference_align = 8) writeonly buffer BadSlot { 
 
 const int kSkippedSlot = -1;
 
-// A GPU's division may be off by a few units, which would move a value that lies on a float8 tie. The
-// remainder of the mantissas is small, so arithmetic that wraps finds it exactly.
+// Correctly rounded division. A GPU's own may be off by a few ulps, which would move a value that lies on a
+// float8 tie. With 24-bit mantissas a and b, this solves a * 2^places = (under + k) * b for the nearest
+// integer k, where `under` is a rough quotient made too low. a * 2^places - under * b is below 2^31, so
+// 32-bit arithmetic that wraps finds it exactly.
 float rounded_quotient(float dividend, float divisor) {
   const float rough = dividend / divisor;
   if (!(abs(rough) > 1e-6 && abs(rough) < 1e6)) return rough;
@@ -42,9 +45,10 @@ float rounded_quotient(float dividend, float divisor) {
   return sign(rough) * ldexp(float(mantissa), top_exponent - bottom_exponent - places);
 }
 
-void store(PagesView pages, HeadScales scales, RowsView rows, int token, int64_t page, int slot, int head,
-           int quad) {
-  const int count = arguments.dim - 4 * quad;
+void store(PagesView pages, HeadScales scales, RowsView rows, int dim, int token, int64_t page, int slot,
+           int head, int quad) {
+  const int count = dim - 4 * quad;
+  if (count <= 0) return;
   const int dtype = arguments.cache_dtype;
   const uint64_t source = advanced(address_in(rows, token, head), 4 * quad, kInputType);
   const uint64_t target =
@@ -63,7 +67,7 @@ void store(PagesView pages, HeadScales scales, RowsView rows, int token, int64_t
 void main() {
   const int token = int(group_index() / arguments.groups_per_token);
   const uint index = group_index() % arguments.groups_per_token * kThreads + thread_index();
-  const uint quads_per_head = (arguments.dim + 3) / 4;
+  const uint quads_per_head = (max(arguments.qk_dim, arguments.v_dim) + 3) / 4;
   const int head = int(index / quads_per_head);
   const int quad = int(index % quads_per_head);
   const int64_t position = index_at(arguments.slots, token);
@@ -74,6 +78,6 @@ void main() {
     return;
   }
   const int slot = int(position - page * arguments.page_size);
-  store(arguments.k_pages, arguments.k_scale, arguments.k, token, page, slot, head, quad);
-  store(arguments.v_pages, arguments.v_scale, arguments.v, token, page, slot, head, quad);
+  store(arguments.k_pages, arguments.k_scale, arguments.k, arguments.qk_dim, token, page, slot, head, quad);
+  store(arguments.v_pages, arguments.v_scale, arguments.v, arguments.v_dim, token, page, slot, head, quad);
 }

@@ -1,4 +1,4 @@
 #extension GL_EXT_bfloat16 : require
 #define Operand bfloat16_t
 #define kOperandType kBfloat16
-#include "attend_matrices.glsl"
+#include "attend_cooperative.glsl"

@@ -1,3 +1,3 @@
 #define Operand float16_t
 #define kOperandType kFloat16
-#include "attend_matrices.glsl"
+#include "attend_cooperative.glsl"

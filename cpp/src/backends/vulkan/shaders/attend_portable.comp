@@ -1,37 +1,38 @@
 // Attention in plain float32 arithmetic, for any dtype, dim, layout and alignment. It uses no subgroup
-// operation. A thread owns one key of a step while scoring, and one quad of channels for a share of the keys
-// while adding values. K and V go from memory straight into registers. A vec4 of scores holds four rows.
+// operation. In Q K^T a thread owns one key of a step, and in P V one quad of channels for one group of the
+// keys. K and V go from memory straight into registers. A vec4 of logits holds four rows.
 #include "prelude.glsl"
 #include "elements.glsl"
 #include "views.glsl"
 #include "states.glsl"
 #include "tasks.glsl"
 
-// A power of two from 64 up that is no less than the dim.
+// A power of two from 64 up that is no less than either dim.
 layout(constant_id = 5) const int kPaddedDim = 128;
 
 const int kStepKeys = kThreads;
 const int kQuads = kPaddedDim / 4;
-const int kShares = kThreads / kQuads;
+const int kKeyGroups = kThreads / kQuads;
 const int kRowQuads = kRows / 4;
-const int kBatch = 4;  // Loads that are in flight together.
-const int kRuns = 8;   // A reduction over the threads goes through this many partial results.
+const int kBatch = 4;           // Loads that are in flight together.
+const int kPartialResults = 8;  // A reduction over the threads goes through this many.
 
-shared vec4 channels[kQuads * kRows];  // The queries, and at the end the sums.
-shared vec4 by_key[kRowQuads * kStepKeys];
-shared vec4 by_run[kRowQuads * kRuns];
+shared vec4 channels[kQuads * kRows];       // The queries, and at the end the sums.
+shared vec4 by_key[kRowQuads * kStepKeys];  // First logits, then softmax weights.
+shared vec4 partial_results[kRowQuads * kPartialResults];
 shared uint64_t value_addresses[kStepKeys];
 shared Row rows[kRows];
-shared Ending endings[kRows];
+shared Epilogue epilogues[kRows];
 
-vec4 peaks[kRowQuads];   // Natural-log.
+vec4 maxima[kRowQuads];
 vec4 totals[kRowQuads];  // Of this thread's keys only.
 vec4 sums[kRows];
 
-uvec4 load_cached(PagesView view, uint64_t address, int quad) {
-  const int count = arguments.dim - 4 * quad;
+uvec4 load_cached(PagesView view, int dim, uint64_t address, int quad) {
+  const int count = dim - 4 * quad;
   if (count <= 0) return uvec4(0);
-  return load_quad_bits(advanced(address, quad * view.quad_stride, kInputType), kInputType, count, kRun > 1);
+  address = advanced(address, quad * view.quad_stride, kInputType);
+  return load_quad_bits(address, kInputType, count, kVectorWidth > 1);
 }
 
 void load_queries(Task task) {
@@ -42,23 +43,23 @@ void load_queries(Task task) {
     const Row row = rows[index / kQuads];
     const int quad = index % kQuads;
     const uint64_t address = advanced(address_in(arguments.q, row.query.row, row.head), 4 * quad, dtype);
-    channels[quad * kRows + index / kQuads] = load_quad(address, dtype, arguments.dim - 4 * quad);
+    channels[quad * kRows + index / kQuads] = load_quad(address, dtype, arguments.qk_dim - 4 * quad);
   }
   barrier();
 }
 
-// Leaves the natural-log scores of this thread's key in `by_key`.
-void score(Task task, int key, float scale) {
+// Leaves the logits of this thread's key in `by_key`.
+void compute_logits(Task task, int key, float scale) {
   vec4 products[kRowQuads];
-  [[unroll]] for (int four = 0; four < kRowQuads; ++four) products[four] = vec4(0);
+  [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) products[row_quad] = vec4(0);
   if (key < task.item.key_end) {
-    const Place place = place_of(task, key);
-    const uint64_t address = address_in(arguments.k, task, place);
-    value_addresses[thread_index()] = address_in(arguments.v, task, place);
-    [[dont_unroll]] for (int first = 0; 4 * first < arguments.dim; first += kBatch) {
+    const KeyLocation location = locate_key(task, key);
+    const uint64_t address = address_in(arguments.k, task, location);
+    value_addresses[thread_index()] = address_in(arguments.v, task, location);
+    [[dont_unroll]] for (int first = 0; 4 * first < arguments.qk_dim; first += kBatch) {
       uvec4 loaded[kBatch];
       [[unroll]] for (int quad = 0; quad < kBatch; ++quad) {
-        loaded[quad] = load_cached(arguments.k, address, first + quad);
+        loaded[quad] = load_cached(arguments.k, arguments.qk_dim, address, first + quad);
       }
       [[unroll]] for (int quad = 0; quad < kBatch; ++quad) {
         const vec4 k = widened(loaded[quad], kInputType);
@@ -68,70 +69,74 @@ void score(Task task, int key, float scale) {
       }
     }
   }
-  [[unroll]] for (int four = 0; four < kRowQuads; ++four) {
-    by_key[four * kStepKeys + thread_index()] = products[four] * scale;
+  [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
+    by_key[row_quad * kStepKeys + thread_index()] = products[row_quad] * scale;
   }
   [[dont_unroll]] for (int index = 0; index < task.rows; ++index) {
     const int own = index / 4 * kStepKeys + thread_index();
     const Row row = rows[index];
-    by_key[own][index % 4] = sees(row, key) ? edited(by_key[own][index % 4], row, key) : -kInfinity;
+    const float logit = by_key[own][index % 4];
+    by_key[own][index % 4] = is_visible(row, key) ? cap_and_mask(logit, row, key) : -kInfinity;
   }
 }
 
 vec4 combined(vec4 a, vec4 b, bool adds) { return adds ? a + b : max(a, b); }
 
-// Takes the sum or the maximum of `by_key` as far as `by_run`.
+// Reduces `by_key` to `partial_results`, by sum or by maximum. reduced() finishes the reduction.
 void reduce_keys(bool adds) {
   barrier();
-  if (thread_index() < kRowQuads * kRuns) {
-    const int first = thread_index() / kRuns * kStepKeys + thread_index() % kRuns;
+  if (thread_index() < kRowQuads * kPartialResults) {
+    const int first = thread_index() / kPartialResults * kStepKeys + thread_index() % kPartialResults;
     vec4 result = by_key[first];
-    for (int key = kRuns; key < kStepKeys; key += kRuns) result = combined(result, by_key[first + key], adds);
-    by_run[thread_index()] = result;
+    for (int key = kPartialResults; key < kStepKeys; key += kPartialResults) {
+      result = combined(result, by_key[first + key], adds);
+    }
+    partial_results[thread_index()] = result;
   }
   barrier();
 }
 
-vec4 reduced(int four, bool adds) {
-  vec4 result = by_run[four * kRuns];
-  [[unroll]] for (int run = 1; run < kRuns; ++run) {
-    result = combined(result, by_run[four * kRuns + run], adds);
+vec4 reduced(int row_quad, bool adds) {
+  vec4 result = partial_results[row_quad * kPartialResults];
+  [[unroll]] for (int index = 1; index < kPartialResults; ++index) {
+    result = combined(result, partial_results[row_quad * kPartialResults + index], adds);
   }
   return result;
 }
 
-// Turns the scores in `by_key` into weights.
-void weigh() {
+// Turns the logits in `by_key` into weights, and rescales the sums to the new running maxima.
+void online_softmax() {
   reduce_keys(false);
-  [[unroll]] for (int four = 0; four < kRowQuads; ++four) {
-    const vec4 raised = max(peaks[four], reduced(four, false));
+  [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
+    const vec4 raised = max(maxima[row_quad], reduced(row_quad, false));
     const vec4 shifts = mix(raised, vec4(0), equal(raised, vec4(-kInfinity)));
-    const int own = four * kStepKeys + thread_index();
-    precise const vec4 decays = exp2((peaks[four] - shifts) * kLog2E);
+    const int own = row_quad * kStepKeys + thread_index();
+    precise const vec4 rescales = exp2((maxima[row_quad] - shifts) * kLog2E);
     precise const vec4 weights = exp2((by_key[own] - shifts) * kLog2E);
     by_key[own] = weights;
-    peaks[four] = raised;
-    totals[four] = totals[four] * decays + weights;
-    [[unroll]] for (int row = 0; row < 4; ++row) sums[4 * four + row] *= decays[row];
+    maxima[row_quad] = raised;
+    totals[row_quad] = totals[row_quad] * rescales + weights;
+    [[unroll]] for (int row = 0; row < 4; ++row) sums[4 * row_quad + row] *= rescales[row];
   }
   barrier();
 }
 
-void add_values(int keys) {
-  const int share = thread_index() / kQuads;
-  [[dont_unroll]] for (int first = share * kBatch; first < keys; first += kShares * kBatch) {
+void accumulate_values(int keys) {
+  const int key_group = thread_index() / kQuads;
+  [[dont_unroll]] for (int first = key_group * kBatch; first < keys; first += kKeyGroups * kBatch) {
     uvec4 loaded[kBatch];
     [[unroll]] for (int key = 0; key < kBatch; ++key) {
       loaded[key] = uvec4(0);
       if (first + key < keys) {
-        loaded[key] = load_cached(arguments.v, value_addresses[first + key], thread_index() % kQuads);
+        const uint64_t address = value_addresses[first + key];
+        loaded[key] = load_cached(arguments.v, arguments.v_dim, address, thread_index() % kQuads);
       }
     }
     [[unroll]] for (int key = 0; key < kBatch; ++key) {
       const vec4 v = widened(loaded[key], kInputType);
-      [[unroll]] for (int four = 0; four < kRowQuads; ++four) {
-        const vec4 weights = by_key[four * kStepKeys + first + key];
-        [[unroll]] for (int row = 0; row < 4; ++row) sums[4 * four + row] += weights[row] * v;
+      [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
+        const vec4 weights = by_key[row_quad * kStepKeys + first + key];
+        [[unroll]] for (int row = 0; row < 4; ++row) sums[4 * row_quad + row] += weights[row] * v;
       }
     }
   }
@@ -139,31 +144,31 @@ void add_values(int keys) {
 }
 
 void finish(Task task) {
-  vec4 own_peaks = peaks[0];
-  [[unroll]] for (int four = 0; four < kRowQuads; ++four) {
-    by_key[four * kStepKeys + thread_index()] = totals[four];
-    if (four == thread_index() / 4) own_peaks = peaks[four];
+  vec4 own_maxima = maxima[0];
+  [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
+    by_key[row_quad * kStepKeys + thread_index()] = totals[row_quad];
+    if (row_quad == thread_index() / 4) own_maxima = maxima[row_quad];
   }
   reduce_keys(true);
   if (thread_index() < task.rows) {
     const int index = thread_index();
-    const float shift = own_peaks[index % 4] * kLog2E;
+    const float shift = own_maxima[index % 4];
     const float total = reduced(index / 4, true)[index % 4];
-    endings[index] =
-        ending_of(task, rows[index], index, shift, total, cache_scale(arguments.v_scale, task), true);
+    epilogues[index] = epilogue_of(task, rows[index], index, shift, total, 1.0, true);
   }
-  [[dont_unroll]] for (int share = 0; share < kShares; ++share) {
-    if (share == thread_index() / kQuads) {
+  [[dont_unroll]] for (int key_group = 0; key_group < kKeyGroups; ++key_group) {
+    if (key_group == thread_index() / kQuads) {
       [[unroll]] for (int row = 0; row < kRows; ++row) {
         const int own = row * kQuads + thread_index() % kQuads;
-        channels[own] = share == 0 ? sums[row] : channels[own] + sums[row];
+        channels[own] = key_group == 0 ? sums[row] : channels[own] + sums[row];
       }
     }
     barrier();
   }
   for (int own = thread_index(); own < task.rows * kQuads; own += kThreads) {
     const int channel = own % kQuads * 4;
-    if (channel < arguments.dim) store_sums(endings[own / kQuads], own / kQuads, channel, channels[own]);
+    const int index = own / kQuads;
+    if (channel < arguments.v_dim) store_sums(epilogues[index], index, channel, channels[own]);
   }
 }
 
@@ -172,15 +177,15 @@ void main() {
   if (task.item.key_begin >= task.item.key_end) return;
   load_queries(task);
   [[unroll]] for (int row = 0; row < kRows; ++row) sums[row] = vec4(0);
-  [[unroll]] for (int four = 0; four < kRowQuads; ++four) {
-    peaks[four] = vec4(-kInfinity);
-    totals[four] = vec4(0);
+  [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
+    maxima[row_quad] = vec4(-kInfinity);
+    totals[row_quad] = vec4(0);
   }
-  const float scale = arguments.scale * cache_scale(arguments.k_scale, task);
+  const float scale = logit_scale(task);
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kStepKeys) {
-    score(task, first_key + thread_index(), scale);
-    weigh();
-    add_values(min(kStepKeys, task.item.key_end - first_key));
+    compute_logits(task, first_key + thread_index(), scale);
+    online_softmax();
+    accumulate_values(min(kStepKeys, task.item.key_end - first_key));
   }
   finish(task);
 }

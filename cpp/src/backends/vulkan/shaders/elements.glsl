@@ -1,11 +1,11 @@
 // Loads, stores and conversions of every dtype. A quad is four consecutive channels.
 
-// The values of DType.
-const int kFloat16 = 0;
-const int kBfloat16 = 1;
-const int kFloat32 = 2;
-const int kBool = 3;
-const int kFloat8 = 6;
+// The build checks each value against the name beside it.
+const int kFloat16 = 0;   // DType::float16
+const int kBfloat16 = 1;  // DType::bfloat16
+const int kFloat32 = 2;   // DType::float32
+const int kBool = 3;      // DType::boolean
+const int kFloat8 = 6;    // DType::float8_e4m3fn
 
 layout(buffer_reference, buffer_reference_align = 1) buffer Bits8 { uint8_t bits; };
 layout(buffer_reference, buffer_reference_align = 2) buffer Bits16 { uint16_t bits; };
@@ -19,7 +19,7 @@ uint64_t advanced(uint64_t address, int64_t elements, int dtype) {
   return address + uint64_t(elements * size_of(dtype));
 }
 
-// Two float8 values, in the high bytes of the halves of a word, as float16 values 256 times as small.
+// Turns two float8 values x, in bytes 1 and 3 of a word, into the float16 values x / 256.
 uint float8_pair_as_halves(uint spread) {
   const uint magnitudes = (spread >> 1) & 0x3F803F80u;
   const uint nans = (magnitudes + 0x00800080u) & 0x40004000u;
@@ -40,7 +40,7 @@ vec4 widened(uvec4 bits, int dtype) {
 }
 
 // Rounding is done in integers, because Vulkan lets a conversion truncate.
-uint without_low_bits(uint bits, int count) {
+uint shifted_to_nearest_even(uint bits, int count) {
   return (bits + (1u << (count - 1)) - 1u + ((bits >> count) & 1u)) >> count;
 }
 
@@ -49,7 +49,7 @@ uint narrowed_magnitude(float value, int mantissa_bits, int bias) {
   if (magnitude < ldexp(1.0, 1 - bias)) {
     return uint(roundEven(magnitude * ldexp(1.0, bias - 1 + mantissa_bits)));
   }
-  return without_low_bits(floatBitsToUint(magnitude) - (uint(127 - bias) << 23), 23 - mantissa_bits);
+  return shifted_to_nearest_even(floatBitsToUint(magnitude) - (uint(127 - bias) << 23), 23 - mantissa_bits);
 }
 
 // To nearest even. float8 saturates.
@@ -57,7 +57,7 @@ uint narrowed(float value, int dtype) {
   const uint bits = floatBitsToUint(value);
   if (dtype == kFloat32) return bits;
   if (isnan(value)) return dtype == kFloat8 ? 0x7Fu : 0x7FFFu;
-  if (dtype == kBfloat16) return without_low_bits(bits, 16);
+  if (dtype == kBfloat16) return shifted_to_nearest_even(bits, 16);
   if (dtype == kFloat16) return (bits >> 31 << 15) | min(narrowed_magnitude(value, 10, 15), 0x7C00u);
   return (bits >> 31 << 7) | min(narrowed_magnitude(value, 3, 7), 0x7Eu);
 }
@@ -83,7 +83,7 @@ float load_float(uint64_t address, int dtype) {
 
 void store_float(uint64_t address, float value) { Bits32(address).bits = floatBitsToUint(value); }
 
-uvec4 side_by_side(uvec4 elements, int size) {
+uvec4 packed(uvec4 elements, int size) {
   if (size == 4) return elements;
   if (size == 2) return uvec4(elements.xz | (elements.yw << 16), 0, 0);
   return uvec4(elements.x | (elements.y << 8) | (elements.z << 16) | (elements.w << 24), 0, 0, 0);
@@ -93,7 +93,7 @@ bool is_whole_quad(uint64_t address, int dtype, int count) {
   return count >= 4 && (uint(address) & uint(4 * size_of(dtype) - 1)) == 0;
 }
 
-// Unless the quad `is_whole` and aligned, only its first `count` elements are read, and the rest are 0.
+// `is_whole` promises four aligned elements. Otherwise only the first `count` are read, and the rest are 0.
 uvec4 load_quad_bits(uint64_t address, int dtype, int count, bool is_whole) {
   const int size = size_of(dtype);
   if (is_whole) {
@@ -104,7 +104,7 @@ uvec4 load_quad_bits(uint64_t address, int dtype, int count, bool is_whole) {
   [[unroll]] for (int index = 0; index < 4; ++index) {
     if (index < count) elements[index] = load_bits(address + index * size, size);
   }
-  return side_by_side(elements, size);
+  return packed(elements, size);
 }
 
 vec4 load_quad(uint64_t address, int dtype, int count) {
@@ -132,5 +132,5 @@ void store_quad(uint64_t address, int dtype, int count, vec4 values) {
   if (dtype != kFloat32) {
     [[unroll]] for (int index = 0; index < 4; ++index) elements[index] = narrowed(values[index], dtype);
   }
-  store_quad_bits(address, dtype, count, side_by_side(elements, size_of(dtype)));
+  store_quad_bits(address, dtype, count, packed(elements, size_of(dtype)));
 }

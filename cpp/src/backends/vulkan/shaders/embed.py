@@ -1,4 +1,4 @@
-"""Compiles one shader and writes its SPIR-V as a C++ function. The build runs this.
+"""Compiles one shader and writes its SPIR-V as a C++ function, with layout checks. The build runs this.
 
 usage: embed.py COMPILER SHADER.comp OUTPUT.cpp
 
@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from layout_checks import layout_checks
 
 _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 _COMPUTE_STAGE = 6
@@ -40,7 +42,7 @@ class _Request(ctypes.Structure):
 
 
 def expanded(path: Path) -> str:
-    """The library has no #include. Messages still name the right file and line."""
+    """Expands #include, which the library lacks, so that messages still name the right file and line."""
     lines = [f'#line 1 "{path}"']
     for number, line in enumerate(path.read_text().splitlines(), 1):
         if included := re.fullmatch(r'#include "(.+)"', line):
@@ -82,12 +84,16 @@ def main(compiler: str, shader: str, output: str) -> None:
         f"#version 460\n#extension GL_GOOGLE_cpp_style_line_directive : require\n{expanded(Path(shader))}\n"
     )
     compile_ = compile_with_library if compiler.endswith(".so") else compile_with_program
-    words = ",".join(str(word) for (word,) in struct.iter_unpack("=I", compile_(compiler, source)))
+    words = [word for (word,) in struct.iter_unpack("=I", compile_(compiler, source))]
     Path(output).write_text(
         '#include "backends/vulkan/shaders.h"\n'
-        f"cascadekv::vulkan::Spirv cascadekv::vulkan::shaders::{Path(shader).stem}() {{\n"
-        f"  static constexpr std::uint32_t kWords[] = {{{words}}};\n"
+        '#include "backends/vulkan/uniforms.h"\n'
+        "namespace cascadekv::vulkan {\n"
+        f"{layout_checks(source, words)}"
+        f"Spirv shaders::{Path(shader).stem}() {{\n"
+        f"  static constexpr std::uint32_t kWords[] = {{{','.join(map(str, words))}}};\n"
         "  return kWords;\n"
+        "}\n"
         "}\n"
     )
 

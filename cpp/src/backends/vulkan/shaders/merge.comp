@@ -1,5 +1,5 @@
-// The n-way merge. A thread owns one quad of one head. Where that leaves the device short of threads, the
-// sets of a row are spread over several `ways`, whose sums meet in a fixed order.
+// The merge of any number of states. A thread owns one quad of one head. Where that is too few threads to
+// fill the device, the sets of a row are split among several, whose sums are combined in a fixed order.
 #include "prelude.glsl"
 #include "elements.glsl"
 #include "views.glsl"
@@ -14,32 +14,41 @@ struct SetsView {
   int padding;
 };
 
-layout(binding = 0, scalar) uniform Arguments {
+layout(binding = 0, scalar) uniform MergeUniforms {
   SetsView values;
   SetsView lse;
   IndexView indptr;
   IndexView live_rows;
   uint64_t listed;
   Destination result;
-  float lse_to_log2;
+  float lse_to_natural;
   int heads;
   int dim;
   int sets;
-  int ways;
+  int splits;
   uint groups_per_row;
 }
 arguments;
 
-layout(buffer_reference, scalar, buffer_reference_align = 4) readonly buffer MergeRows { ivec3 at[]; };
+struct MergeRow {
+  int row;
+  int first_slot;
+  int slots;
+};
+
+layout(buffer_reference, scalar, buffer_reference_align = 4) readonly buffer MergeRows { MergeRow at[]; };
 
 const int kBatch = 4;  // Loads that are in flight together.
+// A thread sums this many sets from zero and then adds that sum, which bounds the rounding error of a long
+// row.
+const int kSetsPerPass = 256;
 
-shared float peaks_by_thread[kThreads];
+shared float maxima_by_thread[kThreads];
 shared float totals_by_thread[kThreads];
 shared vec4 sums_by_thread[kThreads];
 
-// Values weighted by 2^(lse - peak).
-float peak;
+// Values weighted by e^(lse - maximum).
+float maximum;
 float total;
 vec4 sums;
 
@@ -52,8 +61,8 @@ struct SetRange {
 
 SetRange range_of(int index) {
   if (arguments.listed != kNull) {
-    const ivec3 listed = MergeRows(guarded(arguments.listed)).at[index];
-    return SetRange(listed.x, listed.y, listed.y + listed.z, true);
+    const MergeRow listed = MergeRows(unhoisted(arguments.listed)).at[index];
+    return SetRange(listed.row, listed.first_slot, listed.first_slot + listed.slots, true);
   }
   if (arguments.indptr.data == kNull) return SetRange(index, 0, arguments.sets, true);
   const int64_t begin = index_at(arguments.indptr, index);
@@ -66,58 +75,80 @@ uint64_t address_in(SetsView view, int dtype, int row, int set, int head) {
   return advanced(view.data, row * view.row_stride + set * view.set_stride + head * view.head_stride, dtype);
 }
 
-void raise_peak(float candidate) {
-  const float raised = max(peak, candidate);
-  const float decay = exp2(peak - shift_for(raised));
-  peak = raised;
-  total *= decay;
-  sums *= decay;
+void raise_maximum(float candidate) {
+  const float raised = max(maximum, candidate);
+  const float rescale = relative_exp(maximum, shift_for(raised));
+  maximum = raised;
+  total *= rescale;
+  sums *= rescale;
 }
 
-void merge_own_sets(int index, int first_set, int end, int head, int channel) {
-  for (int first = first_set; first < end; first += kBatch * arguments.ways) {
+void merge_pass(int index, int first_set, int end, int head, int channel) {
+  for (int first = first_set; first < end; first += kBatch * arguments.splits) {
     uvec4 loaded[kBatch];
     float lse[kBatch];
-    [[unroll]] for (int turn = 0; turn < kBatch; ++turn) {
-      const int set = first + turn * arguments.ways;
-      lse[turn] = -kInfinity;
-      loaded[turn] = uvec4(0);
+    [[unroll]] for (int in_batch = 0; in_batch < kBatch; ++in_batch) {
+      const int set = first + in_batch * arguments.splits;
+      lse[in_batch] = -kInfinity;
+      loaded[in_batch] = uvec4(0);
       if (set >= end) continue;
-      lse[turn] = load_float(address_in(arguments.lse, kFloat32, index, set, head), kFloat32);
+      lse[in_batch] = load_float(address_in(arguments.lse, kFloat32, index, set, head), kFloat32);
       const uint64_t values =
           advanced(address_in(arguments.values, kInputType, index, set, head), channel, kInputType);
-      loaded[turn] = load_quad_bits(values, kInputType, arguments.dim - channel, kRun > 1);
+      loaded[in_batch] = load_quad_bits(values, kInputType, arguments.dim - channel, kVectorWidth > 1);
     }
-    float top = -kInfinity;
-    [[unroll]] for (int turn = 0; turn < kBatch; ++turn) {
-      lse[turn] = incoming_lse(lse[turn], arguments.lse_to_log2);
-      top = max(top, lse[turn]);
+    float highest = -kInfinity;
+    [[unroll]] for (int in_batch = 0; in_batch < kBatch; ++in_batch) {
+      lse[in_batch] = incoming_lse(lse[in_batch], arguments.lse_to_natural);
+      highest = max(highest, lse[in_batch]);
     }
-    raise_peak(top);
-    [[unroll]] for (int turn = 0; turn < kBatch; ++turn) {
-      if (lse[turn] == -kInfinity) continue;
-      const float weight = exp2(lse[turn] - shift_for(peak));
+    raise_maximum(highest);
+    [[unroll]] for (int in_batch = 0; in_batch < kBatch; ++in_batch) {
+      if (lse[in_batch] == -kInfinity) continue;
+      const float weight = relative_exp(lse[in_batch], shift_for(maximum));
       total += weight;
-      sums += weight * widened(loaded[turn], kInputType);
+      sums += weight * widened(loaded[in_batch], kInputType);
     }
   }
 }
 
-// Leaves the merge of all the ways with the first.
-void combine_ways(int across) {
+// Between passes, the state so far waits in shared memory, where it takes no registers.
+void merge_own_sets(int index, int first_set, int end, int head, int channel) {
   const int own = thread_index();
-  peaks_by_thread[own] = peak;
-  barrier();
-  float top = -kInfinity;
-  for (int other = remainder(own, across); other < kThreads; other += across) {
-    top = max(top, peaks_by_thread[other]);
+  const int pass_sets = kSetsPerPass * arguments.splits;
+  for (int first = first_set; first < end; first += pass_sets) {
+    merge_pass(index, first, min(end, first + pass_sets), head, channel);
+    if (first > first_set) {
+      // The pass started from the earlier maximum, so its own is no lower.
+      const float rescale = relative_exp(maxima_by_thread[own], shift_for(maximum));
+      total += rescale * totals_by_thread[own];
+      sums += rescale * sums_by_thread[own];
+    }
+    if (first + pass_sets < end) {
+      maxima_by_thread[own] = maximum;
+      totals_by_thread[own] = total;
+      sums_by_thread[own] = sums;
+      total = 0.0;
+      sums = vec4(0);
+    }
   }
-  raise_peak(top);
+}
+
+// Leaves the merge of all splits in the threads of the first.
+void combine_splits(int threads_per_split) {
+  const int own = thread_index();
+  maxima_by_thread[own] = maximum;
+  barrier();
+  float highest = -kInfinity;
+  for (int other = remainder(own, threads_per_split); other < kThreads; other += threads_per_split) {
+    highest = max(highest, maxima_by_thread[other]);
+  }
+  raise_maximum(highest);
   totals_by_thread[own] = total;
   sums_by_thread[own] = sums;
   barrier();
-  if (own >= across) return;
-  for (int other = own + across; other < kThreads; other += across) {
+  if (own >= threads_per_split) return;
+  for (int other = own + threads_per_split; other < kThreads; other += threads_per_split) {
     total += totals_by_thread[other];
     sums += sums_by_thread[other];
   }
@@ -126,21 +157,23 @@ void combine_ways(int across) {
 void main() {
   const int index = int(group_index() / arguments.groups_per_row);
   if (arguments.live_rows.data != kNull && index >= index_at(arguments.live_rows, 0)) return;
-  const int across = quotient(kThreads, arguments.ways);
-  const int way = quotient(thread_index(), across);
-  const uint quad = group_index() % arguments.groups_per_row * across + remainder(thread_index(), across);
+  const int threads_per_split = quotient(kThreads, arguments.splits);
+  const int split = quotient(thread_index(), threads_per_split);
+  const uint first_quad = group_index() % arguments.groups_per_row * threads_per_split;
+  const uint quad = first_quad + remainder(thread_index(), threads_per_split);
   const uint quads_per_head = (arguments.dim + 3) / 4;
   const int head = int(quad / quads_per_head);
   const int channel = int(quad % quads_per_head) * 4;
   const SetRange range = range_of(index);
 
-  peak = -kInfinity;
+  maximum = -kInfinity;
   total = 0.0;
   sums = vec4(0);
-  if (head < arguments.heads) merge_own_sets(index, range.begin + way, range.end, head, channel);
-  if (arguments.ways > 1) combine_ways(across);
-  if (head >= arguments.heads || way != 0) return;
+  if (head < arguments.heads) merge_own_sets(index, range.begin + split, range.end, head, channel);
+  if (arguments.splits > 1) combine_splits(threads_per_split);
+  if (head >= arguments.heads || split != 0) return;
   if (!range.is_valid) total = kNaN;
-  const Target target = final_target(arguments.result, range.row, head, shift_for(peak), total, channel == 0);
+  const float shift = shift_for(maximum);
+  const Target target = final_target(arguments.result, range.row, head, shift, total, channel == 0);
   store_sums(target, channel, arguments.dim, sums);
 }

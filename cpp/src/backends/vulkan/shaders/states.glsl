@@ -1,25 +1,33 @@
-// The rules of contract/softmax.h, and the writing of a finished row. Scores and LSEs are in base 2.
+// Softmax states, and the writing of a finished row. Logits, shifts and LSEs are natural logarithms, because
+// a finite one can overflow in base 2.
 
-float incoming_lse(float lse, float to_log2) { return lse == kInfinity ? -kInfinity : lse * to_log2; }
+// e^(logit - shift). Subtracting first keeps the difference exact when both are large.
+float relative_exp(float logit, float shift) {
+  precise const float exponent = (logit - shift) * kLog2E;
+  return exp2(exponent);
+}
 
-// What to subtract from scores whose maximum is `peak`: with no visible key, -inf - -inf must not arise.
-float shift_for(float peak) { return peak == -kInfinity ? 0.0 : peak; }
+// A stored LSE as a natural logarithm. Either infinity marks an empty state.
+float incoming_lse(float lse, float to_natural) { return lse == kInfinity ? -kInfinity : lse * to_natural; }
+
+// What to subtract from logits with this maximum. With no visible key, -inf - -inf must not arise.
+float shift_for(float maximum) { return maximum == -kInfinity ? 0.0 : maximum; }
 
 struct Normalizer {
-  float factor;
+  float factor;  // Turns the weighted sum of values into the output.
   float lse;
 };
 
-// Finishes a row whose weights 2^(score - shift) add up to `total`.
+// For a row whose weights e^(logit - shift) add up to `total`. The sink is one more logit.
 Normalizer normalizer_for(float shift, float total, float sink) {
   if (total == 0.0) return Normalizer(0.0, sink);
   if (isnan(total) || isnan(sink)) return Normalizer(kNaN, kNaN);
-  const float lse = shift + log2(total);
-  if (sink == -kInfinity) return Normalizer(1.0 / total, lse);
-  const float peak = max(lse, sink);
-  const float keys = exp2(lse - peak);
-  const float both = keys + exp2(sink - peak);
-  return Normalizer(keys / (both * total), peak + log2(both));
+  if (sink == -kInfinity) return Normalizer(1.0 / total, shift + log(total));
+  // Both terms are relative to the larger of the shift and the sink, so neither can overflow.
+  const float ratio = relative_exp(min(shift, sink), max(shift, sink));
+  const float keys_weight = sink > shift ? ratio : 1.0;
+  const float denominator = total * keys_weight + (sink > shift ? 1.0 : ratio);
+  return Normalizer(keys_weight / denominator, max(shift, sink) + log(denominator));
 }
 
 // Where a weighted sum of values goes, and the factor that normalizes it.
@@ -29,17 +37,18 @@ struct Target {
   float factor;
 };
 
-// One of the threads that share the row `writes_lse`.
+// Of the threads that share a row, one `writes_lse`.
 Target final_target(Destination result, int row, int head, float shift, float total, bool writes_lse) {
   float sink = -kInfinity;
   if (result.sinks.data != kNull) {
-    sink = load_float(address_in(result.sinks, 0, head), dtype_of(result.sinks)) * kLog2E;
+    sink = load_float(address_in(result.sinks, 0, head), dtype_of(result.sinks));
   }
   const Normalizer normalizer = normalizer_for(shift, total, sink);
   if (writes_lse && result.lse.data != kNull) {
-    store_float(address_in(result.lse, row, head), normalizer.lse * result.lse_from_log2);
+    precise const float lse = normalizer.lse * (kLog2E * result.lse_from_log2);
+    store_float(address_in(result.lse, row, head), lse);
   }
-  return Target(address_in(result.values, row, head), dtype_of(result.values), normalizer.factor);
+  return Target(address_in(result.out_, row, head), dtype_of(result.out_), normalizer.factor);
 }
 
 void store_sums(Target target, int channel, int dim, vec4 sums) {

@@ -1,10 +1,19 @@
-// What both attention shaders do around their arithmetic: find a task's rows and keys, edit its scores and
-// finish its rows. A workgroup runs one leg of one task. A long task has several legs, each in a dispatch of
-// its own, and one leaves its running state in the carry for the next.
+// What both attention shaders do around their arithmetic: find a task's rows and keys, cap and mask its
+// logits, and write its rows. A workgroup runs one pass of one task. A long task has several passes, each in
+// a dispatch of its own, and a pass leaves its online softmax state in the carry buffer for the next.
 
 layout(constant_id = 4) const int kRows = 16;
 
-layout(binding = 0, scalar) uniform Arguments {
+const float kHiddenBias = -1e38;  // An additive mask at or below this hides its key.
+
+struct HeadSlicing {
+  int group;
+  int per_group;
+  int width;
+  int count;
+};
+
+layout(binding = 0, scalar) uniform AttendUniforms {
   RowsView q;
   PagesView k;
   PagesView v;
@@ -16,18 +25,17 @@ layout(binding = 0, scalar) uniform Arguments {
   uint64_t items;
   uint64_t queries;
   uint64_t pages;
-  uint64_t partial_values;
+  uint64_t partial_out;
   uint64_t partial_lse;
   uint64_t carry;
-  int group;
-  int slices_per_group;
-  int slice_width;
-  int slices;
+  HeadSlicing slicing;
   int q_heads;
-  int dim;
+  int qk_dim;
+  int v_dim;
   int page_size;
-  int leg_keys;
-  float scale;
+  int pass_keys;
+  float scale;  // Times 2^scale_exponent.
+  int scale_exponent;
   float softcap;
 }
 arguments;
@@ -58,8 +66,8 @@ layout(buffer_reference, scalar, buffer_reference_align = 4) readonly buffer Til
 layout(buffer_reference, scalar, buffer_reference_align = 4) readonly buffer PageIds { int at[]; };
 
 struct Task {
-  WorkItem item;  // With the keys of this leg only, which may be none.
-  bool is_last_leg;
+  WorkItem item;  // With the keys of this pass only, which may be none.
+  bool is_last_pass;
   int kv_head;
   int first_head;
   int heads;
@@ -67,25 +75,26 @@ struct Task {
 };
 
 Task own_task() {
+  const HeadSlicing slicing = arguments.slicing;
   const int index = int(group_index());
-  WorkItem item = WorkItems(arguments.items).at[quotient(index, arguments.slices)];
-  int slice = index - item.band_begin * arguments.slices;
+  WorkItem item = WorkItems(arguments.items).at[quotient(index, slicing.count)];
+  int slice = index - item.band_begin * slicing.count;
   if (item.band_size > 1) {
     const int in_band = remainder(slice, item.band_size);
     slice = quotient(slice, item.band_size);
     item = WorkItems(arguments.items).at[item.band_begin + in_band];
   }
-  item.key_begin += part.leg * arguments.leg_keys;
-  const bool is_last_leg = item.key_end - item.key_begin <= arguments.leg_keys;
-  if (!is_last_leg) item.key_end = item.key_begin + arguments.leg_keys;
+  item.key_begin += dispatch.pass * arguments.pass_keys;
+  const bool is_last_pass = item.key_end - item.key_begin <= arguments.pass_keys;
+  if (!is_last_pass) item.key_end = item.key_begin + arguments.pass_keys;
 
-  const int kv_head = quotient(slice, arguments.slices_per_group);
-  const int skipped = remainder(slice, arguments.slices_per_group) * arguments.slice_width;
-  const int heads = min(arguments.group - skipped, arguments.slice_width);
-  return Task(item, is_last_leg, kv_head, kv_head * arguments.group + skipped, heads, item.queries * heads);
+  const int kv_head = quotient(slice, slicing.per_group);
+  const int skipped = remainder(slice, slicing.per_group) * slicing.width;
+  const int heads = min(slicing.group - skipped, slicing.width);
+  return Task(item, is_last_pass, kv_head, kv_head * slicing.group + skipped, heads, item.queries * heads);
 }
 
-// One query for one head. Its visible interval is narrowed to the leg's keys.
+// One query for one head. Its visible interval is narrowed to the pass's keys.
 struct Row {
   TileQuery query;
   int head;
@@ -100,78 +109,94 @@ Row row_of(Task task, int index) {
   return Row(query, task.first_head + remainder(index, task.heads));
 }
 
-struct Place {
+struct KeyLocation {
   int page;
   int slot;
 };
 
-// A key past the leg's last repeats that key, so that loading it needs no branch.
-Place place_of(Task task, int key) {
+// A key past the pass's last repeats that key, so that loading it needs no branch.
+KeyLocation locate_key(Task task, int key) {
   key = min(key, task.item.key_end - 1);
   const int page = PageIds(arguments.pages).at[task.item.first_page + quotient(key, arguments.page_size)];
-  return Place(page, remainder(key, arguments.page_size));
+  return KeyLocation(page, remainder(key, arguments.page_size));
 }
 
-uint64_t address_in(PagesView view, Task task, Place place) {
-  return address_in(view, kInputType, place.page, place.slot, task.kv_head);
+uint64_t address_in(PagesView view, Task task, KeyLocation location) {
+  return address_in(view, kInputType, location.page, location.slot, task.kv_head);
 }
 
 float cache_scale(HeadScales scales, Task task) {
   return kInputType == kFloat8 ? scale_of(scales, task.kv_head) : 1.0;
 }
 
-// GLSL's own tanh may overflow, and loses the low bits of a small result.
-float capped(float score) {
-  const float x = score / arguments.softcap;
+// What turns q.k into a logit.
+float logit_scale(Task task) {
+  precise const float scale = arguments.scale * cache_scale(arguments.k_scale, task);
+  return ldexp(scale, arguments.scale_exponent);
+}
+
+// cap * tanh(logit / cap). GLSL's own tanh may overflow, and loses the low bits of a small result.
+float soft_capped(float logit) {
+  const float x = logit / arguments.softcap;
   const float square = x * x;
-  if (square < 0.04) return score * (1.0 - square * (1.0 / 3 - square * (2.0 / 15 - square * (17.0 / 315))));
+  if (square < 0.04) return logit * (1.0 - square * (1.0 / 3 - square * (2.0 / 15 - square * (17.0 / 315))));
   const float rest = exp2(-2.0 * kLog2E * abs(x));
   return (x < 0.0 ? -arguments.softcap : arguments.softcap) * (1.0 - rest) / (1.0 + rest);
 }
 
-bool sees(Row row, int key) { return key >= row.query.visible_begin && key < row.query.visible_end; }
+bool is_visible(Row row, int key) { return key >= row.query.visible_begin && key < row.query.visible_end; }
 
-// Applies the softcap and the mask to the natural-log score of a key that the row sees by position.
-float edited(float score, Row row, int key) {
-  if (arguments.softcap != 0.0) score = capped(score);
+// For a key in the row's visible interval.
+float cap_and_mask(float logit, Row row, int key) {
+  if (arguments.softcap != 0.0) logit = soft_capped(logit);
   const int64_t column = arguments.mask_columns - (row.query.request_end - key);
-  if (column < 0) return score;
+  if (column < 0) return logit;
   const int dtype = dtype_of(arguments.mask);
   const uint64_t address = advanced(address_in(arguments.mask, row.query.row, row.head), column, dtype);
-  if (dtype == kBool) return load_bits(address, 1) != 0 ? score : -kInfinity;
+  if (dtype == kBool) return load_bits(address, 1) != 0 ? logit : -kInfinity;
   const float bias = load_float(address, dtype);
-  return bias <= -1e38 ? -kInfinity : score + bias;
+  return bias <= kHiddenBias ? -kInfinity : logit + bias;
 }
 
-// A row's carry is a quad that holds the shift and total of even legs and of odd ones, and then its sums.
+// A row's carry is a vec4 with the shift and total of the last even pass and of the last odd one, so that a
+// pass never overwrites what its other threads still read. The row's sums follow.
 uint64_t carry_of(int index) {
-  const int quads = 1 + (arguments.dim + 3) / 4;
+  const int quads = 1 + (arguments.v_dim + 3) / 4;
   return arguments.carry + 16ul * quads * (gl_WorkGroupID.x * kRows + index);
 }
 
-struct Ending {
+// A row is written as (sums * target.factor + carried sums * carried_factor) * v_scale. An extreme v_scale
+// could underflow if it were part of the factors.
+struct Epilogue {
   Target target;
   float carried_factor;
+  float v_scale;
 };
 
-// Finishes row `index` of a leg: into the carry, a partial state or the output. The row's weights
-// 2^(score - shift) add up to `total`, and its sums are to be multiplied by `sum_scale`.
-Ending ending_of(Task task, Row row, int index, float shift, float total, float sum_scale, bool writes_lse) {
-  if (total == 0.0) shift = -kInfinity;
+// Finishes row `index` of a pass: into the carry, a partial state or the output. The row's weights
+// e^(logit - shift) add up to `total`, and its sums are to be multiplied by `sum_scale`.
+Epilogue epilogue_of(Task task, Row row, int index, float shift, float total, float sum_scale,
+                     bool writes_lse) {
+  if (total == 0.0) {
+    shift = -kInfinity;
+  } else if (isinf(shift)) {
+    total = kNaN;  // The logits have overflowed, and an infinite LSE would pass for an empty state.
+  }
   float carried_scale = 0.0;
-  if (part.leg > 0) {
-    const vec2 carried = uintBitsToFloat(Bits64(carry_of(index) + 8 * (~part.leg & 1)).bits);
-    const float peak = max(shift, carried.x);
-    const float own_scale = exp2(shift - shift_for(peak));
-    carried_scale = exp2(carried.x - shift_for(peak));
+  if (dispatch.pass > 0) {
+    const vec2 carried = uintBitsToFloat(Bits64(carry_of(index) + 8 * (~dispatch.pass & 1)).bits);
+    const float maximum = max(shift, carried.x);
+    const float own_scale = relative_exp(shift, shift_for(maximum));
+    carried_scale = relative_exp(carried.x, shift_for(maximum));
     total = total * own_scale + carried.y * carried_scale;
     sum_scale *= own_scale;
-    shift = peak;
+    shift = maximum;
   }
 
   Target target;
-  if (!task.is_last_leg) {
-    if (writes_lse) Bits64(carry_of(index) + 8 * (part.leg & 1)).bits = floatBitsToUint(vec2(shift, total));
+  if (!task.is_last_pass) {
+    const uint64_t own_half = carry_of(index) + 8 * (dispatch.pass & 1);
+    if (writes_lse) Bits64(own_half).bits = floatBitsToUint(vec2(shift, total));
     target = Target(carry_of(index) + 16, kFloat32, 1.0);
   } else if (row.query.first_slot < 0) {
     target = final_target(arguments.result, row.query.row, row.head, shift, total, writes_lse);
@@ -179,19 +204,26 @@ Ending ending_of(Task task, Row row, int index, float shift, float total, float 
     const int64_t state = int64_t(row.query.first_slot + task.item.split) * arguments.q_heads + row.head;
     const Normalizer normalizer = normalizer_for(shift, total, -kInfinity);
     if (writes_lse) store_float(advanced(arguments.partial_lse, state, kFloat32), normalizer.lse);
-    const uint64_t values = advanced(arguments.partial_values, state * arguments.dim, kFloat32);
+    const uint64_t values = advanced(arguments.partial_out, state * arguments.v_dim, kFloat32);
     target = Target(values, kFloat32, normalizer.factor);
   }
   const float carried_factor = target.factor * carried_scale;
   target.factor *= sum_scale;
-  return Ending(target, carried_factor);
+  return Epilogue(target, carried_factor, task.is_last_pass ? cache_scale(arguments.v_scale, task) : 1.0);
 }
 
-void store_sums(Ending ending, int index, int channel, vec4 sums) {
-  const Target target = ending.target;
+vec4 with_v_scale(Epilogue epilogue, vec4 normalized) {
+  if (kInputType != kFloat8) return normalized;
+  precise const vec4 scaled = normalized * epilogue.v_scale;
+  return scaled;
+}
+
+void store_sums(Epilogue epilogue, int index, int channel, vec4 sums) {
+  const Target target = epilogue.target;
   sums *= target.factor;
-  if (part.leg > 0) {
-    sums += ending.carried_factor * uintBitsToFloat(Bits128(carry_of(index) + 16 + 4 * channel).bits);
+  if (dispatch.pass > 0) {
+    sums += epilogue.carried_factor * uintBitsToFloat(Bits128(carry_of(index) + 16 + 4 * channel).bits);
   }
-  store_sums(Target(target.address, target.dtype, 1.0), channel, arguments.dim, sums);
+  sums = with_v_scale(epilogue, sums);
+  store_sums(Target(target.address, target.dtype, 1.0), channel, arguments.v_dim, sums);
 }

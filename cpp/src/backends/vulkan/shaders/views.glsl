@@ -1,4 +1,4 @@
-// The views of contract/arguments.h, byte for byte. A one-byte member shares a word with padding.
+// The views of contract/arguments.h. layout_checks.py holds them to it, and explains the names that differ.
 
 struct RowsView {
   uint64_t data;
@@ -38,12 +38,12 @@ uint64_t address_in(PagesView view, int dtype, int64_t page, int slot, int head)
 struct HeadScales {
   uint64_t each;
   int stride;
-  float for_all;
+  float common_;
 };
 
 float scale_of(HeadScales scales, int kv_head) {
-  if (scales.each == kNull) return scales.for_all;
-  return load_float(advanced(guarded(scales.each), kv_head * scales.stride, kFloat32), kFloat32);
+  if (scales.each == kNull) return scales.common_;
+  return load_float(advanced(unhoisted(scales.each), kv_head * scales.stride, kFloat32), kFloat32);
 }
 
 struct IndexView {
@@ -53,12 +53,12 @@ struct IndexView {
 };
 
 int64_t index_at(IndexView view, int index) {
-  if ((view.is_64_bit_word & 0xFF) == 0) return int(Bits32(guarded(view.data) + 4ul * index).bits);
-  return int64_t(packUint2x32(Bits64(guarded(view.data) + 8ul * index).bits));
+  if ((view.is_64_bit_word & 0xFF) == 0) return int(Bits32(unhoisted(view.data) + 4ul * index).bits);
+  return int64_t(packUint2x32(Bits64(unhoisted(view.data) + 8ul * index).bits));
 }
 
 struct Destination {
-  RowsView values;
+  RowsView out_;
   RowsView lse;
   RowsView sinks;
   float lse_from_log2;

@@ -1,4 +1,5 @@
-// The uniform blocks of the shaders, byte for byte, and how wide the loads from their views can be.
+// The uniform blocks of the shaders, whose GLSL explains them. The build checks every member against the
+// SPIR-V.
 #pragma once
 
 #include <bit>
@@ -10,13 +11,7 @@
 
 namespace cascadekv::vulkan {
 
-// shaders/views.glsl and shaders/tasks.glsl repeat these.
-static_assert(sizeof(RowsView) == 40 && sizeof(PagesView) == 40 && sizeof(SetsView) == 40 &&
-              sizeof(HeadScales) == 16 && sizeof(IndexView) == 16 && sizeof(Destination) == 128 &&
-              sizeof(WorkItem) == 32 && sizeof(TileQuery) == 28 && sizeof(MergeRow) == 12 &&
-              sizeof(HeadSlicing) == 16);
-
-struct AttendBlock {
+struct AttendUniforms {
   RowsView q;
   PagesView k;
   PagesView v;
@@ -28,45 +23,47 @@ struct AttendBlock {
   const WorkItem* items;
   const TileQuery* queries;
   const int32_t* pages;
-  float* partial_values;
+  float* partial_out;
   float* partial_lse;
   void* carry;
   HeadSlicing slicing;
   int32_t q_heads;
-  int32_t dim;
+  int32_t qk_dim;
+  int32_t v_dim;
   int32_t page_size;
-  int32_t leg_keys;
+  int32_t pass_keys;
   float scale;
+  int32_t scale_exponent;
   float softcap;
 };
 
-struct MergeBlock {
+struct MergeUniforms {
   SetsView values;
   SetsView lse;
   IndexView indptr;
   IndexView live_rows;
   const MergeRow* listed;
   Destination result;
-  float lse_to_log2;
+  float lse_to_natural;
   int32_t heads;
   int32_t dim;
   int32_t sets;
-  int32_t ways;
+  int32_t splits;
   uint32_t groups_per_row;
 };
 
-struct MergePairBlock {
+struct MergePairUniforms {
   StateView a;
   StateView b;
   const std::uint8_t* row_mask;
   Destination result;
-  float lse_to_log2;
+  float lse_to_natural;
   int32_t heads;
   int32_t dim;
   uint32_t groups_per_row;
 };
 
-struct AppendBlock {
+struct AppendUniforms {
   PagesView k_pages;
   PagesView v_pages;
   HeadScales k_scale;
@@ -78,7 +75,8 @@ struct AppendBlock {
   int64_t pages;
   int32_t page_size;
   int32_t kv_heads;
-  int32_t dim;
+  int32_t qk_dim;
+  int32_t v_dim;
   int32_t cache_dtype;
   uint32_t groups_per_token;
 };
@@ -91,16 +89,15 @@ struct CopyPagesUniforms {
   int32_t chunk_bytes;
 };
 
-template <typename Arguments>
-std::span<const std::byte> bytes_of(const Arguments& block) {
-  static_assert(sizeof(Arguments) <= Queue::kArgumentBytes);
-  return std::as_bytes(std::span(&block, 1));
+template <typename Uniforms>
+std::span<const std::byte> bytes_of(const Uniforms& uniforms) {
+  static_assert(sizeof(Uniforms) <= Queue::kUniformBytes);
+  return std::as_bytes(std::span(&uniforms, 1));
 }
 
-/// The longest aligned run of elements, 8, 4 or 1, that starts at `data` and at every multiple of the
-/// strides.
+/// How many elements one aligned load can take, 8, 4 or 1, at `data` plus any multiples of the strides.
 template <typename... Strides>
-int32_t run_of(const void* data, DType dtype, Strides... strides) {
+int32_t vector_width_of(const void* data, DType dtype, Strides... strides) {
   const uint64_t bits =
       ((std::bit_cast<uint64_t>(data) / size_of(dtype)) | ... | static_cast<uint64_t>(strides));
   if (bits % 8 == 0) return 8;

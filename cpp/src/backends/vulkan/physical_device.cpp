@@ -1,4 +1,4 @@
-#include "backends/vulkan/card.h"
+#include "backends/vulkan/physical_device.h"
 
 #include <algorithm>
 #include <array>
@@ -12,9 +12,12 @@
 namespace cascadekv::vulkan {
 namespace {
 
+constexpr uint32_t kGuessedDiscreteCores = 32;
+constexpr uint32_t kGuessedIntegratedCores = 6;
+
 using Extensions = std::set<std::string, std::less<>>;
 
-/// Every feature that the back end can use, as one chain.
+/// Every feature that the back end can use, as one pNext chain.
 struct Features {
   Features(bool has_matrices, bool has_bfloat16) {
     chain(core, v11);
@@ -59,27 +62,28 @@ bool are_all_set(const auto& features) {
 }
 
 template <typename Properties, VkStructureType kType>
-Properties properties_of(const Card& card) {
+Properties properties_of(const PhysicalDevice& physical) {
   Properties wanted{kType};
   VkPhysicalDeviceProperties2 head{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &wanted};
-  instance().vkGetPhysicalDeviceProperties2(card.handle, &head);
+  instance().vkGetPhysicalDeviceProperties2(physical.handle, &head);
   return wanted;
 }
 
 #define CASCADEKV_PROPERTIES(Name, NAME) \
-  properties_of<VkPhysicalDevice##Name, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##NAME>(card)
+  properties_of<VkPhysicalDevice##Name, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##NAME>(physical)
 
-Extensions extensions_of(const Card& card) {
+Extensions extensions_of(const PhysicalDevice& physical) {
   Extensions names;
-  const auto list = std::bind_front(instance().vkEnumerateDeviceExtensionProperties, card.handle, nullptr);
-  for (const auto& extension : listed<VkExtensionProperties>(list)) names.emplace(extension.extensionName);
+  const auto list =
+      std::bind_front(instance().vkEnumerateDeviceExtensionProperties, physical.handle, nullptr);
+  for (const auto& extension : enumerate<VkExtensionProperties>(list)) names.emplace(extension.extensionName);
   return names;
 }
 
-std::optional<uint32_t> compute_family(const Card& card) {
-  const auto families = listed<VkQueueFamilyProperties>(
-      std::bind_front(instance().vkGetPhysicalDeviceQueueFamilyProperties, card.handle));
-  // One without graphics does not hold up the display.
+std::optional<uint32_t> compute_queue_family(const PhysicalDevice& physical) {
+  const auto families = enumerate<VkQueueFamilyProperties>(
+      std::bind_front(instance().vkGetPhysicalDeviceQueueFamilyProperties, physical.handle));
+  // A family without graphics comes first, because its work does not delay the display.
   for (const VkQueueFlags unwanted : {VkQueueFlags{VK_QUEUE_GRAPHICS_BIT}, VkQueueFlags{0}}) {
     for (uint32_t index = 0; index < families.size(); ++index) {
       if ((families[index].queueFlags & (VK_QUEUE_COMPUTE_BIT | unwanted)) == VK_QUEUE_COMPUTE_BIT)
@@ -89,7 +93,7 @@ std::optional<uint32_t> compute_family(const Card& card) {
   return std::nullopt;
 }
 
-uint32_t cores_of(const Card& card, const Extensions& extensions) {
+uint32_t cores_of(const PhysicalDevice& physical, const Extensions& extensions) {
   if (extensions.contains(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
     return CASCADEKV_PROPERTIES(ShaderSMBuiltinsPropertiesNV, SHADER_SM_BUILTINS_PROPERTIES_NV).shaderSMCount;
   }
@@ -101,29 +105,30 @@ uint32_t cores_of(const Card& card, const Extensions& extensions) {
     return CASCADEKV_PROPERTIES(ShaderCoreBuiltinsPropertiesARM, SHADER_CORE_BUILTINS_PROPERTIES_ARM)
         .shaderCoreCount;
   }
-  if (card.is_software()) return std::thread::hardware_concurrency();
-  return card.is_discrete() ? 32 : 6;
+  if (physical.is_software()) return std::thread::hardware_concurrency();
+  return physical.is_discrete() ? kGuessedDiscreteCores : kGuessedIntegratedCores;
 }
 
-/// The largest shape that the shader can use: a subgroup must share out its rows in whole quads.
-std::optional<Matrices> matrices_of(const Card& card, bool may_have_bfloat16) {
+/// The largest shape that the shader can use: each lane of a subgroup must get a multiple of four elements of
+/// one row.
+std::optional<MatrixShape> matrices_of(const PhysicalDevice& physical, bool may_have_bfloat16) {
   const auto v11 = CASCADEKV_PROPERTIES(Vulkan11Properties, VULKAN_1_1_PROPERTIES);
   const auto v12 = CASCADEKV_PROPERTIES(Vulkan12Properties, VULKAN_1_2_PROPERTIES);
   const auto v13 = CASCADEKV_PROPERTIES(Vulkan13Properties, VULKAN_1_3_PROPERTIES);
   constexpr VkSubgroupFeatureFlags kOperations =
       VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
-  const bool sets_lanes = v13.minSubgroupSize != v13.maxSubgroupSize;
+  const bool must_request_lanes = v13.minSubgroupSize != v13.maxSubgroupSize;
   if ((v11.subgroupSupportedOperations & kOperations) != kOperations ||
       v12.shaderRoundingModeRTEFloat16 == VK_FALSE ||
       v12.roundingModeIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE ||
-      (sets_lanes && (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0)) {
+      (must_request_lanes && (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0)) {
     return std::nullopt;
   }
 
-  const auto shapes = listed<VkCooperativeMatrixPropertiesKHR>(
-      std::bind_front(instance().vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, card.handle),
+  const auto shapes = enumerate<VkCooperativeMatrixPropertiesKHR>(
+      std::bind_front(instance().vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, physical.handle),
       {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
-  std::optional<Matrices> best;
+  std::optional<MatrixShape> best;
   for (const auto& [m, n, k] : {std::array{16, 16, 16}, {16, 8, 16}, {8, 16, 16}, {8, 8, 16}, {8, 8, 8}}) {
     const auto has = [&, size = std::tuple(m, n, k)](VkComponentTypeKHR operands, VkComponentTypeKHR sums) {
       return std::ranges::any_of(shapes, [&](const VkCooperativeMatrixPropertiesKHR& shape) {
@@ -138,82 +143,82 @@ std::optional<Matrices> matrices_of(const Card& card, bool may_have_bfloat16) {
         has(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT16_KHR)) {
       const bool has_bfloat16 =
           may_have_bfloat16 && has(VK_COMPONENT_TYPE_BFLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR);
-      if (!best) best = Matrices{m, n, k, lanes, sets_lanes, has_bfloat16, n};
-      if (m == best->m && k == best->k && has_bfloat16 == best->has_bfloat16) best->least_n = n;
+      if (!best) best = MatrixShape{m, n, k, lanes, must_request_lanes, has_bfloat16, n};
+      if (m == best->m && k == best->k && has_bfloat16 == best->has_bfloat16) best->min_n = n;
     }
   }
   return best;
 }
 
-/// Fills in the rest of a card of Vulkan 1.2 or newer, and returns what it lacks.
-std::string examine(Card& card, bool is_1_3) {
-  const Extensions extensions = extensions_of(card);
+/// Queries the rest of a device that has Vulkan 1.2 or newer. Returns a feature that it lacks, or nothing.
+std::string query_features(PhysicalDevice& physical, bool is_1_3) {
+  const Extensions extensions = extensions_of(physical);
   const bool has_matrices = is_1_3 && extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
   Features features(has_matrices, extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME));
-  instance().vkGetPhysicalDeviceFeatures2(card.handle, &features.core);
+  instance().vkGetPhysicalDeviceFeatures2(physical.handle, &features.core);
   for (const auto& [name, feature] : features.required()) {
     if (*feature == VK_FALSE) return name;
   }
   const auto v12 = CASCADEKV_PROPERTIES(Vulkan12Properties, VULKAN_1_2_PROPERTIES);
   if (v12.shaderSignedZeroInfNanPreserveFloat32 == VK_FALSE) return "shaderSignedZeroInfNanPreserveFloat32";
-  const std::optional<uint32_t> family = compute_family(card);
+  const std::optional<uint32_t> family = compute_queue_family(physical);
   if (!family) return "a compute queue";
 
   const auto v11 = CASCADEKV_PROPERTIES(Vulkan11Properties, VULKAN_1_1_PROPERTIES);
-  instance().vkGetPhysicalDeviceMemoryProperties(card.handle, &card.memory);
-  card.queue_family = *family;
-  card.subgroup_size = static_cast<int>(v11.subgroupSize);
-  card.cores = static_cast<int>(std::max(1U, cores_of(card, extensions)));
-  card.largest_allocation = v11.maxMemoryAllocationSize;
+  instance().vkGetPhysicalDeviceMemoryProperties(physical.handle, &physical.memory);
+  physical.queue_family = *family;
+  physical.subgroup_size = static_cast<int>(v11.subgroupSize);
+  physical.cores = static_cast<int>(std::max(1U, cores_of(physical, extensions)));
+  physical.largest_allocation = v11.maxMemoryAllocationSize;
   if (is_1_3) {
-    card.largest_allocation =
-        std::min(card.largest_allocation,
+    physical.largest_allocation =
+        std::min(physical.largest_allocation,
                  CASCADEKV_PROPERTIES(Vulkan13Properties, VULKAN_1_3_PROPERTIES).maxBufferSize);
   }
   if (extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME)) {
-    card.import_alignment =
+    physical.import_alignment =
         CASCADEKV_PROPERTIES(ExternalMemoryHostPropertiesEXT, EXTERNAL_MEMORY_HOST_PROPERTIES_EXT)
             .minImportedHostPointerAlignment;
   }
   if (are_all_set(features.for_matrices()))
-    card.matrices = matrices_of(card, are_all_set(features.for_bfloat16()));
+    physical.matrices = matrices_of(physical, are_all_set(features.for_bfloat16()));
   return {};
 }
 
-std::vector<Card> find_cards() {
-  std::vector<Card> found;
-  for (VkPhysicalDevice handle :
-       listed<VkPhysicalDevice>(std::bind_front(instance().vkEnumeratePhysicalDevices, instance().handle))) {
+std::vector<PhysicalDevice> find_physical_devices() {
+  std::vector<PhysicalDevice> found;
+  for (VkPhysicalDevice handle : enumerate<VkPhysicalDevice>(
+           std::bind_front(instance().vkEnumeratePhysicalDevices, instance().handle))) {
     VkPhysicalDeviceProperties properties{};
     instance().vkGetPhysicalDeviceProperties(handle, &properties);
-    Card& card = found.emplace_back(Card{.handle = handle,
-                                         .name = properties.deviceName,
-                                         .type = properties.deviceType,
-                                         .limits = properties.limits});
-    card.lack = properties.apiVersion < VK_API_VERSION_1_2
-                    ? "Vulkan 1.2"
-                    : examine(card, properties.apiVersion >= VK_API_VERSION_1_3);
+    PhysicalDevice& physical = found.emplace_back(PhysicalDevice{.handle = handle,
+                                                                 .name = properties.deviceName,
+                                                                 .type = properties.deviceType,
+                                                                 .limits = properties.limits});
+    physical.missing_feature = properties.apiVersion < VK_API_VERSION_1_2
+                                   ? "Vulkan 1.2"
+                                   : query_features(physical, properties.apiVersion >= VK_API_VERSION_1_3);
   }
-  std::ranges::stable_sort(found, {}, [](const Card& card) {
-    return std::tuple(!card.lack.empty(), card.is_software(), !card.is_discrete());
+  std::ranges::stable_sort(found, {}, [](const PhysicalDevice& physical) {
+    return std::tuple(!physical.missing_feature.empty(), physical.is_software(), !physical.is_discrete());
   });
   return found;
 }
 
 }  // namespace
 
-double Card::bytes_per_ns() const {
-  if (is_software()) return 0.5 * cores;
-  return (is_discrete() ? 20.0 : 6.0) * cores;
+const DeviceTraits& PhysicalDevice::traits() const {
+  if (is_software()) return kSoftwareDriver;
+  return is_discrete() ? kDiscreteGpu : kIntegratedGpu;
 }
 
-std::string Card::description() const {
-  std::string words = text(name, ", subgroups of ", subgroup_size);
-  if (matrices) words += text(", ", matrices->m, 'x', matrices->n, 'x', matrices->k, " matrices");
-  return is_software() ? words + ", in software" : words;
+std::string PhysicalDevice::description() const {
+  std::string summary = text(name, ", subgroups of ", subgroup_size);
+  if (matrices) summary += text(", ", matrices->m, 'x', matrices->n, 'x', matrices->k, " matrices");
+  return is_software() ? summary + ", in software" : summary;
 }
 
-VkDevice Card::open() const {
+VkDevice PhysicalDevice::open() const {
   const bool has_bfloat16 = matrices && matrices->has_bfloat16;
   Features features(matrices.has_value(), has_bfloat16);
   std::vector<const char*> extensions;
@@ -243,9 +248,9 @@ VkDevice Card::open() const {
   return device;
 }
 
-const std::vector<Card>& cards() {
+const std::vector<PhysicalDevice>& physical_devices() {
   // Never destroyed: at exit, an array may outlive it.
-  static const auto& found = *new std::vector<Card>(find_cards());
+  static const auto& found = *new std::vector<PhysicalDevice>(find_physical_devices());
   return found;
 }
 

@@ -1,5 +1,5 @@
-// What a wide task touches next: a block of K and V, or after the last one its rows' destinations. That is
-// prefetched a little at a time, between pieces of arithmetic.
+// Hands a wide task its blocks of keys, and prefetches what it will touch next: the following block of K and
+// V, or after the last block its output rows. Each tick() prefetches a little, between pieces of arithmetic.
 #pragma once
 
 #include "backends/cpu/simd/vector_math.h"
@@ -7,7 +7,7 @@
 namespace cascadekv::cpu {
 
 template <typename Isa, typename Element, int32_t kBlock>
-class Lookahead {
+class Prefetcher {
  public:
   /// The rows of K and V for the task's head. Past the block's end, up to kBlock, they repeat its last.
   struct Block : KeyBlock {
@@ -16,8 +16,8 @@ class Lookahead {
   };
 
   /// The work on a whole block calls tick() about `ticks` times.
-  Lookahead(const Run& run, const Task& task, int32_t ticks)
-      : run_(run), task_(task), pace_(ceil_div(2 * kBlock * kWholeRow, ticks)) {
+  Prefetcher(const Run& run, const Task& task, int32_t ticks)
+      : run_(run), task_(task), progress_per_tick_(ceil_div(2 * kBlock * kWholeRow, ticks)) {
     const RowsView& q = run.arguments.q;
     for (int32_t index = 0; index < task.rows(); ++index) {
       const Row row = row_of(run, task, index);
@@ -28,20 +28,21 @@ class Lookahead {
 
   /// The block to work on, valid until the next call. It is empty after the last.
   const Block& advance() {
-    const Block& block = blocks_[coming_];
-    coming_ = 1 - coming_;
+    const Block& block = blocks_[next_];
+    next_ = 1 - next_;
     locate(block.first + block.count);
     return block;
   }
 
   void tick() {
-    const Block& block = blocks_[coming_];
+    const Block& block = blocks_[next_];
     const int32_t begin = progress_ / kWholeRow;
-    progress_ = std::min(progress_ + pace_, goal_);
+    progress_ = std::min(progress_ + progress_per_tick_, goal_);
     for (int32_t row = begin; row < progress_ / kWholeRow; ++row) {
       if (block.count > 0) {
-        prefetch(row < block.count ? block.keys[row] : block.values[row - block.count],
-                 run_.arguments.cache.qk_dim * sizeof(Element));
+        const bool is_key = row < block.count;
+        prefetch(is_key ? block.keys[row] : block.values[row - block.count],
+                 (is_key ? run_.arguments.cache.qk_dim : run_.arguments.cache.v_dim) * sizeof(Element));
       } else {
         const auto destination = destination_of(run_, task_.item, row_of(run_, task_, row));
         prefetch(destination.data(), destination.size());
@@ -50,7 +51,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int32_t kWholeRow = 256;  // Progress counts fractions of a row.
+  static constexpr int32_t kWholeRow = 256;  // Progress is in fixed point, and this is one row.
 
   /// A row that starts inside a cache line may end in one more.
   [[gnu::always_inline]] static void prefetch(const void* row, size_t bytes) {
@@ -59,7 +60,7 @@ class Lookahead {
   }
 
   void locate(int32_t first) {
-    Block& block = blocks_[coming_];
+    Block& block = blocks_[next_];
     block.first = first;
     block.count = std::min(task_.item.key_end - first, kBlock);
     progress_ = 0;
@@ -82,10 +83,10 @@ class Lookahead {
 
   const Run& run_;
   const Task& task_;
-  int32_t pace_;
+  int32_t progress_per_tick_;
   int32_t progress_ = 0;
   int32_t goal_ = 0;
-  int coming_ = 0;
+  int next_ = 0;
   Block blocks_[2];
 };
 
