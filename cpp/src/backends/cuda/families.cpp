@@ -1,25 +1,43 @@
 #include "backends/cuda/families.h"
 
+#include <string>
+#include <utility>
+
 #include "backends/cuda/alignment.h"
+#include "backends/cuda/ampere/traits.h"
+#include "backends/cuda/costs.h"
+#include "backends/cuda/hopper/traits.h"
+#include "backends/cuda/kernels/general_traits.h"
 #include "contract/forced_family.h"
+#include "contract/text.h"
 
 namespace cascadekv::cuda {
 namespace {
 
 using Launcher = std::string_view (*)(const Run&, const Queue&);
 
-template <DType kDType, int kDim>
-Launcher launcher_for(Family family) {
-  return family == Family::hopper ? hopper::attend<kDType, kDim> : ampere::attend<kDType, kDim>;
+template <DType kDType, size_t... kShapes>
+constexpr std::array<Launcher, sizeof...(kShapes)> hopper_launchers(
+    std::index_sequence<kShapes...> /*shapes*/) {
+  using hopper::kTileShapes;
+  return {hopper::attend<kDType, kTileShapes[kShapes].qk_dim, kTileShapes[kShapes].v_dim>...};
+}
+
+template <DType kDType, size_t... kShapes>
+constexpr std::array<Launcher, sizeof...(kShapes)> ampere_launchers(
+    std::index_sequence<kShapes...> /*shapes*/) {
+  using ampere::kTileShapes;
+  return {ampere::attend<kDType, kTileShapes[kShapes].qk_dim, kTileShapes[kShapes].v_dim>...};
 }
 
 template <DType kDType>
-Launcher launcher_for(Family family, int dim) {
-  switch (padded_dim(dim)) {
-    case 64: return launcher_for<kDType, 64>(family);
-    case 128: return launcher_for<kDType, 128>(family);
-    default: return launcher_for<kDType, 256>(family);
-  }
+Launcher launcher_for(Family family, const CacheView& cache) {
+  static constexpr auto kHopper =
+      hopper_launchers<kDType>(std::make_index_sequence<hopper::kTileShapes.size()>());
+  static constexpr auto kAmpere =
+      ampere_launchers<kDType>(std::make_index_sequence<ampere::kTileShapes.size()>());
+  return family == Family::hopper ? kHopper[shape_index(hopper::kTileShapes, cache.qk_dim, cache.v_dim)]
+                                  : kAmpere[shape_index(ampere::kTileShapes, cache.qk_dim, cache.v_dim)];
 }
 
 /// Tiles are filled 16 bytes at a time.
@@ -31,6 +49,58 @@ int tile_rows(Family family) {
     case Family::ampere: return ampere::kTileRows;
     default: return general::kTileRows;
   }
+}
+
+bool has_tile_shape(Family family, const Heads& heads) {
+  const auto is_in = [&](const auto& shapes) {
+    return shape_index(shapes, heads.qk_dim, heads.v_dim) < shapes.size();
+  };
+  return family == Family::hopper ? is_in(hopper::kTileShapes) : is_in(ampere::kTileShapes);
+}
+
+/// `work` is the cost of a key, relative to that at dim 128.
+TileClass tile_class(int rows, costs::TileCost cost, double work) {
+  return {rows, cost.per_key * work, cost.per_task};
+}
+
+double work_of(int qk_dim, int v_dim) { return (qk_dim + v_dim) / 256.0; }
+
+void describe_hopper(MachineModel& model, const Card& card, const Heads& heads) {
+  using namespace costs;
+  const hopper::TileShape& shape =
+      hopper::kTileShapes[shape_index(hopper::kTileShapes, heads.qk_dim, heads.v_dim)];
+  const double work = std::max(kHopperDim64Ratio, work_of(shape.qk_dim, shape.v_dim));
+  const bool is_float8 = heads.kv_dtype == DType::float8_e4m3fn;
+  model.tiles = {tile_class(hopper::kThinRows, is_float8 ? kHopperFloat8Thin : kHopperThin, work),
+                 tile_class(hopper::kConsumerRows, is_float8 ? kHopperFloat8Narrow : kHopperNarrow, work),
+                 tile_class(hopper::kTileRows, is_float8 ? kHopperFloat8Wide : kHopperWide, work)};
+  model.workers = card.multiprocessors;
+  model.key_step = shape.keys;
+  model.key_alignment = hopper::kSubtileKeys;
+  model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.v_dim);
+  model.small_merge_start = kSmallMergeStart;
+}
+
+void describe_ampere(MachineModel& model, const Card& card, const Heads& heads) {
+  constexpr int kReservedSharedBytes = 1024;  // By CUDA, for each block.
+  const ampere::TileShape& shape =
+      ampere::kTileShapes[shape_index(ampere::kTileShapes, heads.qk_dim, heads.v_dim)];
+  const double work = work_of(shape.qk_dim, shape.v_dim);
+  const auto blocks =
+      static_cast<int>(card.shared_per_multiprocessor / (shape.shared_bytes() + kReservedSharedBytes));
+  model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereNarrow, work),
+                 tile_class(ampere::kTileRows, costs::kAmpereWide, work)};
+  model.workers = card.multiprocessors * std::clamp(blocks, 1, 4);
+  model.key_step = shape.keys;
+}
+
+void describe_general(MachineModel& model, const Card& card, const Heads& heads) {
+  const double work = work_of(round_up(heads.qk_dim, general::kChunkChannels),
+                              round_up(heads.v_dim, general::kChunkChannels));
+  model.tiles = {tile_class(general::kWarps, costs::kGeneralNarrow, work),  // One row in each warp.
+                 tile_class(general::kTileRows, costs::kGeneralWide, work)};
+  model.workers = card.multiprocessors * general::kBlocksPerMultiprocessor;
+  model.key_step = general::kKeysPerStep;
 }
 
 /// Empty if the tensor-core kernels can load these arrays in place.
@@ -63,48 +133,33 @@ std::vector<Family> families_of(const Card& card) {
 Family choose_family(const Card& card, const Heads& heads) {
   const Family family = forced_or_first("CASCADEKV_CUDA_KERNELS", card.name, families_of(card),
                                         [](Family option) { return name_of(option); });
-  const bool is_widened = heads.kv_dtype == DType::float8_e4m3fn;
-  const bool suits_tensor_cores =
-      heads.dtype != DType::float32 && (heads.kv_dtype == heads.dtype || is_widened) &&
-      heads.qk_dim % elements_in_chunk(heads.kv_dtype) == 0 && heads.qk_dim <= kMaxTensorCoreDim;
-  return suits_tensor_cores ? family : Family::general;
+  const bool has_tensor_core_dtypes =
+      heads.dtype != DType::float32 &&
+      (heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn);
+  const int chunk = elements_in_chunk(heads.kv_dtype);
+  const bool has_whole_chunks = heads.qk_dim % chunk == 0 && heads.v_dim % chunk == 0;
+  return has_tensor_core_dtypes && has_whole_chunks && has_tile_shape(family, heads) ? family
+                                                                                     : Family::general;
 }
 
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
-  MachineModel model;  // Measured on an H100.
+  MachineModel model;
   model.bytes_per_ns = card.bytes_per_ns;
-  model.partial_bytes_per_ns = 0.6 * card.bytes_per_ns;
-  model.reread_cost = 0.57;
-  model.merge_start = 3000;
-  model.unevenness = 0.15;
-  model.top_speedup = 3;
-  const int padded = padded_dim(heads.qk_dim);
-  const double width = padded / 128.0;
-  if (family == Family::hopper) {
-    // At dim 64 the softmax, which does not shrink with the dim, sets the pace. With float8, widening does.
-    const double work = padded == 64 ? 0.7 : width;
-    const bool widens = heads.kv_dtype == DType::float8_e4m3fn;
-    model.tiles = {{hopper::kThinRows, (widens ? 12 : 7) * work, 400},
-                   {hopper::kGroupRows, (widens ? 13 : 10) * work, 400},
-                   {hopper::kTileRows, (widens ? 16 : 13) * work, 3000}};
-    model.workers = card.multiprocessors;
-    model.key_step = hopper::keys_per_step(padded);
-    model.key_alignment = hopper::kKeyAlignment;
-    model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.qk_dim);
-    model.small_merge_start = 800;
-  } else if (family == Family::ampere) {
-    const auto blocks =
-        static_cast<int>(card.shared_per_multiprocessor / (ampere::shared_bytes(padded) + 1024));
-    model.tiles = {{16, 28 * width, 2500}, {ampere::kTileRows, 32 * width, 3000}};
-    model.workers = card.multiprocessors * std::clamp(blocks, 1, 4);
-    model.key_step = ampere::keys_per_step(padded);
-  } else {
-    const double chunks = ceil_div(heads.qk_dim, 128);
-    model.tiles = {{4, 90 * chunks, 3000}, {general::kTileRows, 150 * chunks, 4000}};
-    model.workers = card.multiprocessors * 4;
-    model.key_step = general::kKeysPerStep;
+  model.partial_bytes_per_ns = costs::kPartialBandwidthRatio * card.bytes_per_ns;
+  model.reread_cost = costs::kRereadCost;
+  model.merge_start = costs::kMergeStart;
+  model.unevenness = costs::kUnevenness;
+  model.top_speedup = costs::kTopSpeedup;
+  switch (family) {
+    case Family::hopper: describe_hopper(model, card, heads); break;
+    case Family::ampere: describe_ampere(model, card, heads); break;
+    default: describe_general(model, card, heads);
   }
   return model;
+}
+
+std::string_view variant_name(DType dtype, int qk_dim, int v_dim, std::string_view form) {
+  return *new std::string(text(name_of(dtype), '/', qk_dim, 'x', v_dim, '/', form));
 }
 
 KernelChoice attend(Family family, const Run& run, const Queue& queue) {
@@ -114,8 +169,8 @@ KernelChoice attend(Family family, const Run& run, const Queue& queue) {
     return {Family::general, general::attend(run, tile_rows(family), queue), cause};
   }
   const Launcher launcher = arguments.q.dtype == DType::float16
-                                ? launcher_for<DType::float16>(family, arguments.cache.qk_dim)
-                                : launcher_for<DType::bfloat16>(family, arguments.cache.qk_dim);
+                                ? launcher_for<DType::float16>(family, arguments.cache)
+                                : launcher_for<DType::bfloat16>(family, arguments.cache);
   return {family, launcher(run, queue), {}};
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <string_view>
 
 #include "backends/cuda/runtime.h"
@@ -44,41 +43,28 @@ struct Run {
   }
 };
 
-/// The tensor-core kernels pad the head dim to 64, 128 or 256.
-constexpr int padded_dim(int dim) { return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(dim))); }
-constexpr int least_dim(int padded) { return padded == 64 ? 1 : padded / 2 + 1; }
-inline constexpr int kMaxTensorCoreDim = 256;
+/// Such as "float16/128x128/tma+softcap": the dtype that the kernel is compiled for, its widest qk_dim
+/// and v_dim, and its form. The string is never freed, so each kernel asks once.
+std::string_view variant_name(DType dtype, int qk_dim, int v_dim, std::string_view form);
 
+// The dims of the tensor-core kernels are those of a tile shape in the family's traits.h.
 namespace hopper {
-inline constexpr int kGroupRows = 64;             ///< Of one warpgroup.
-inline constexpr int kThinRows = kGroupRows / 2;  ///< So few rows need only half of each thread's softmax.
-inline constexpr int kTileRows = 2 * kGroupRows;
-inline constexpr int kKeyAlignment = 16;
-constexpr int keys_per_step(int padded) { return padded == 256 ? 64 : 128; }
-
-template <DType kDType, int kDim>
+template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue);
 }  // namespace hopper
 
 namespace ampere {
-inline constexpr int kTileRows = 64;
-constexpr int keys_per_step(int padded) { return padded == 256 ? 32 : 64; }
-constexpr int shared_bytes(int padded) { return (kTileRows + 4 * keys_per_step(padded)) * padded * 2; }
-
-template <DType kDType, int kDim>
+template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue);
 }  // namespace ampere
 
 namespace general {
-inline constexpr int kTileRows = 16;
-inline constexpr int kKeysPerStep = 32;
-
 /// Takes the schedule of any family, whose tiles have up to `tile_rows` rows.
 std::string_view attend(const Run& run, int tile_rows, const Queue& queue);
 }  // namespace general
 
 void merge(const MergeArguments& arguments, const Queue& queue);
-/// Up to this many results, a merge runs in one block on each multiprocessor, beside the attention block.
+/// Up to this many output elements, merge_partials runs one block on each SM, beside the attention block.
 inline int64_t floats_in_small_merge(const Card& card) { return int64_t{1024} * card.multiprocessors; }
 /// The merge of a plan's partial states.
 void merge_partials(const MergeArguments& arguments, const Queue& queue);

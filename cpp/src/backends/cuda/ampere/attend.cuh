@@ -1,17 +1,15 @@
-// Attention on mma.sync, for sm_80 and newer. A block runs one task, each warp 16 of its rows, while the
-// next step's keys and values arrive in the other half of a double buffer. float8 ones wait there to be
-// widened.
+// Attention on mma.sync, for sm_80 and newer. A block runs one task, each warp 16 of its rows, while cp.async
+// loads the next step's K and V into the other half of a double buffer. float8 is staged in that half
+// instead. There is one variant for each dtype and tile shape, with every feature.
 #pragma once
 
+#include "backends/cuda/ampere/traits.h"
 #include "backends/cuda/device/float8_rows.cuh"
 #include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/device/online_softmax.cuh"
 #include "backends/cuda/device/shared_tile.cuh"
 
 namespace cascadekv::cuda::ampere {
-
-inline constexpr int kWarpRows = 16;
-inline constexpr int kWarps = kTileRows / kWarpRows;
 
 /// Four 8 x 8 matrices, whose rows lanes 0-7, 8-15, 16-23 and 24-31 address.
 template <bool kTransposed>
@@ -45,141 +43,155 @@ __device__ __forceinline__ void multiply_add(float* sums, const uint32_t* left, 
 #undef CASCADEKV_MMA
 }
 
-template <DType kDType, int kDim>
-struct Attention {
-  static constexpr int kKeys = keys_per_step(kDim);
-  using KeyTile = SharedTile<kKeys, kDim>;
-
+/// The double buffer of K, or of V.
+template <int kKeys, int kDim>
+union KvBuffers {
   static constexpr int kWarpKeys = kKeys / kWarps;
 
-  /// For keys, or for values.
-  union Buffers {
-    KeyTile tiles[2];
-    struct {
-      KeyTile tile;
-      Float8Rows<kWarpKeys, kDim> arriving[kWarps];
-    } float8;
-  };
+  SharedTile<kKeys, kDim> tiles[2];
+  struct {
+    SharedTile<kKeys, kDim> tile;
+    Float8Rows<kWarpKeys, kDim> staged[kWarps];
+  } float8;
 
-  struct Shared {
-    SharedTile<kTileRows, kDim> queries;
-    Buffers keys;
-    Buffers values;
-  };
-  static_assert(sizeof(Shared) == shared_bytes(kDim));
+  /// Starts loading this warp's keys of a step. Each lane knows the place of one.
+  __device__ __forceinline__ void fetch(int buffer, const PagesView& pages, int dim, bool is_float8,
+                                        Place place, int kv_head) {
+    const int warp = threadIdx.x / kWarpSize;
+    if (is_float8) {
+      float8.staged[warp].fetch(kv_source<std::uint8_t>(pages, place, kv_head), dim);
+    } else {
+      tiles[buffer].template gather<kWarpKeys>(warp * kWarpKeys, kv_source(pages, place, kv_head), dim);
+    }
+  }
 
-  static __device__ __forceinline__ Fragment<kKeys> score(const Shared& shared, int first_row,
-                                                          const KeyTile& keys) {
+  template <DType kDType>
+  __device__ __forceinline__ void widen() {
+    const int warp = threadIdx.x / kWarpSize;
+    float8.staged[warp].template widen<kDType>(float8.tile, warp * kWarpKeys);
+  }
+};
+
+template <DType kDType, int kQkDim, int kVDim>
+struct Attention {
+  static constexpr TileShape kShape = kTileShapes[shape_index(kTileShapes, kQkDim, kVDim)];
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kWarpKeys = kKeys / kWarps;
+
+  struct SharedStorage {
+    SharedTile<kTileRows, kQkDim> q;
+    KvBuffers<kKeys, kQkDim> k;
+    KvBuffers<kKeys, kVDim> v;
+  };
+  static_assert(sizeof(SharedStorage) == kShape.shared_bytes());
+
+  /// S = Q K^T, for the warp's rows.
+  static __device__ __forceinline__ Fragment<kKeys> multiply_qk(const SharedTile<kTileRows, kQkDim>& q,
+                                                                int first_row,
+                                                                const SharedTile<kKeys, kQkDim>& k) {
     const int lane = threadIdx.x % kWarpSize;
-    Fragment<kKeys> scores{};
+    Fragment<kKeys> s{};
 #pragma unroll
-    for (int chunk = 0; chunk < kDim / 8; chunk += 2) {
+    for (int chunk = 0; chunk < kQkDim / 8; chunk += 2) {
       uint32_t left[4];
-      load_matrices<false>(left, shared.queries.address(first_row + lane % 16, chunk + lane / 16));
+      load_matrices<false>(left, q.address(first_row + lane % 16, chunk + lane / 16));
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
         uint32_t right[4];
-        load_matrices<false>(right, keys.address(key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-        multiply_add<kDType>(scores.values + key / 2, left, right);
-        multiply_add<kDType>(scores.values + key / 2 + 4, left, right + 2);
+        load_matrices<false>(right, k.address(key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        multiply_add<kDType>(s.values + key / 2, left, right);
+        multiply_add<kDType>(s.values + key / 2 + 4, left, right + 2);
       }
     }
-    return scores;
+    return s;
   }
 
-  static __device__ __forceinline__ void add_values(Fragment<kDim>& sums,
-                                                    const PackedFragment<kKeys>& weights,
-                                                    const KeyTile& values) {
+  /// O += P V
+  static __device__ __forceinline__ void add_pv(Fragment<kVDim>& o, const PackedFragment<kKeys>& p,
+                                                const SharedTile<kKeys, kVDim>& v) {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
-      for (int chunk = 0; chunk < kDim / 8; chunk += 2) {
+      for (int chunk = 0; chunk < kVDim / 8; chunk += 2) {
         uint32_t right[4];
-        load_matrices<true>(right, values.address(key + lane % 16, chunk + lane / 16));
-        multiply_add<kDType>(sums.values + 4 * chunk, weights.pairs + key / 4, right);
-        multiply_add<kDType>(sums.values + 4 * chunk + 4, weights.pairs + key / 4, right + 2);
+        load_matrices<true>(right, v.address(key + lane % 16, chunk + lane / 16));
+        multiply_add<kDType>(o.values + 4 * chunk, p.pairs + key / 4, right);
+        multiply_add<kDType>(o.values + 4 * chunk + 4, p.pairs + key / 4, right + 2);
       }
     }
   }
 
-  static __device__ __forceinline__ void run_task(const Run& run, const Task& task, Shared& shared) {
+  static __device__ __forceinline__ void run_task(const Run& run, const Task& task, SharedStorage& shared) {
     const CacheView& cache = run.arguments.cache;
+    const WorkItem& item = task.item;
     const int lane = threadIdx.x % kWarpSize;
     const int warp = threadIdx.x / kWarpSize;
-    // A narrow task busies one warp. Rotating it spreads the blocks of a multiprocessor over its tensor
+    // A narrow task keeps only one warp busy. Rotating which one spreads an SM's blocks over its tensor
     // cores.
     const int first_row = (warp + blockIdx.x) % kWarps * kWarpRows;
     const bool has_rows = first_row < task.rows();
 
     const bool is_float8 = cache.dtype == DType::float8_e4m3fn;
     const auto locate = [&](int first_key) {
-      return place_of(run.schedule, task.item, first_key + warp * kWarpKeys + lane % kWarpKeys);
-    };
-    const auto fetch_into = [&](Buffers& buffers, const PagesView& pages, int buffer, Place place) {
-      const int kv_head = task.slice.kv_head;
-      if (is_float8) {
-        buffers.float8.arriving[warp].fetch(key_source<std::uint8_t>(pages, place, kv_head), cache.qk_dim);
-      } else {
-        buffers.tiles[buffer].template gather<kWarpKeys>(warp * kWarpKeys, key_source(pages, place, kv_head),
-                                                         cache.qk_dim);
-      }
+      return place_of(run.schedule, item, first_key + warp * kWarpKeys + lane % kWarpKeys);
     };
     const auto fetch = [&](int buffer, Place place) {
-      fetch_into(shared.keys, cache.k, buffer, place);
-      fetch_into(shared.values, cache.v, buffer, place);
+      shared.k.fetch(buffer, cache.k, cache.qk_dim, is_float8, place, task.slice.kv_head);
+      shared.v.fetch(buffer, cache.v, cache.v_dim, is_float8, place, task.slice.kv_head);
     };
 
-    OnlineSoftmax<true> softmax(run, task, first_row);
-    const void* query =
-        query_source(run.arguments.q, row_of(run.schedule, task, first_row + lane % kWarpRows));
-    Place next = locate(task.item.key_begin);
+    OnlineSoftmax<Features::all> softmax(run, task, first_row);
+    const void* query = q_source(run.arguments.q, row_of(run.schedule, task, first_row + lane % kWarpRows));
+    Place next = locate(item.key_begin);
     wait_for_earlier_kernels();
     fetch(0, next);
     softmax.read_scales(task.slice.kv_head);
-    if (has_rows) shared.queries.template gather<kWarpRows>(first_row, query, cache.qk_dim);
-    next = locate(task.item.key_begin + kKeys);
+    if (has_rows) shared.q.template gather<kWarpRows>(first_row, query, cache.qk_dim);
+    next = locate(item.key_begin + kKeys);
 
-    Fragment<kDim> sums{};
-    int buffer = 0;
-    for (int first_key = task.item.key_begin; first_key < task.item.key_end;
-         first_key += kKeys, buffer ^= is_float8 ? 0 : 1) {
+    Fragment<kVDim> o{};
+    Spans<kSpanKeys, kKeys> spans(item.key_begin, item.key_end);
+    OutputCarry<kVDim> carry;
+    for (int key = item.key_begin, buffer = 0; key < item.key_end;
+         key += kKeys, buffer ^= is_float8 ? 0 : 1) {
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncthreads();
       if (is_float8) {
-        for (Buffers* buffers : {&shared.keys, &shared.values}) {
-          buffers->float8.arriving[warp].template widen<kDType>(buffers->float8.tile, warp * kWarpKeys);
-        }
+        shared.k.template widen<kDType>();
+        shared.v.template widen<kDType>();
         __syncthreads();
       }
-      if (first_key + kKeys < task.item.key_end) fetch(buffer ^ 1, next);
-      next = locate(first_key + 2 * kKeys);
+      if (key + kKeys < item.key_end) fetch(buffer ^ 1, next);
+      next = locate(key + 2 * kKeys);
       if (!has_rows) continue;
 
-      Fragment<kKeys> scores = score(shared, first_row, shared.keys.tiles[buffer]);
-      PackedFragment<kKeys> weights;
-      softmax.survey(scores, first_key);
-      softmax.template weigh<kDType>(scores, weights, sums);
-      add_values(sums, weights, shared.values.tiles[buffer]);
+      spans.before_step(key, [&](SpanEnd end) { softmax.end_span(o, carry, end); });
+      Fragment<kKeys> s = multiply_qk(shared.q, first_row, shared.k.tiles[buffer]);
+      PackedFragment<kKeys> p;
+      softmax.find_max(s, key);
+      softmax.template exponentiate<kDType>(s, p, o);
+      add_pv(o, p, shared.v.tiles[buffer]);
     }
-    if (has_rows) softmax.template store<kDType>(sums);
+    if (has_rows) softmax.template store<kDType>(o);
   }
 };
 
-template <DType kDType, int kDim>
+template <DType kDType, int kQkDim, int kVDim>
 __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
-  using Kernel = Attention<kDType, kDim>;
+  using Kernel = Attention<kDType, kQkDim, kVDim>;
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
   for_each_task(run, [&](const Task& task) { Kernel::run_task(run, task, shared); });
 }
 
-template <DType kDType, int kDim>
+template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue) {
-  constexpr int kShared = shared_bytes(kDim);
-  launch<attend_kernel<kDType, kDim>, kShared>(
-      queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kShared}, run);
-  return "gather";
+  constexpr int kSharedBytes = Attention<kDType, kQkDim, kVDim>::kShape.shared_bytes();
+  launch<attend_kernel<kDType, kQkDim, kVDim>, kSharedBytes>(
+      queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kSharedBytes}, run);
+  static const std::string_view name = variant_name(kDType, kQkDim, kVDim, "all");
+  return name;
 }
 
 }  // namespace cascadekv::cuda::ampere

@@ -1,4 +1,4 @@
-// float8 keys or values on their way into a 16-bit tile.
+// Stages float8 rows of K or V in shared memory, and widens them into a 16-bit tile.
 #pragma once
 
 #include "backends/cuda/device/shared_tile.cuh"
@@ -7,7 +7,8 @@ namespace cascadekv::cuda {
 
 /// Two float8 numbers as float16, for cards that have no instruction for it.
 __device__ __forceinline__ uint32_t widen_by_shifts(uint32_t narrow) {
-  // With its fields moved into place, a number is 2^-8 of itself. Only a NaN's magnitude carries when raised.
+  // Shifted into float16's fields, x reads as x * 2^-8, since the exponent biases are 7 and 15. NaN is the
+  // only magnitude of all ones, so adding 1 to it carries into the bit that makes it a float16 NaN.
   const uint32_t spread = __byte_perm(narrow, 0, 0x1404);
   const uint32_t magnitudes = (spread & 0x7f007f00U) >> 1;
   const uint32_t nans = (magnitudes + 0x00800080U) & 0x40004000U;
@@ -70,7 +71,7 @@ class Float8Rows {
     const int first_offset = tile.offset(row(0), 2 * part() + flip);
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn) {
-      uint2 narrow[kPasses];  // Ahead of the stores, which for all that the compiler knows could change them.
+      uint2 narrow[kPasses];  // Loaded first, since the compiler cannot rule out that the stores alias them.
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) narrow[pass] = parts_[pass][lane()].items[flip ^ turn];
 #pragma unroll

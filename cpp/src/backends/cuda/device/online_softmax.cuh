@@ -1,105 +1,131 @@
-// The running softmax of a warp's rows, over tensor-core accumulators.
+// The online softmax of a warp's rows, over tensor-core accumulators. A step over one tile of keys is
+//
+//   S = Q K^T
+//   find_max(S)              S becomes logits, and hidden keys -inf
+//   exponentiate(S, P, O)    P = 2^(logit + offset), where offset falls as the maximum grows; O is rescaled
+//   O += P V
+//
+// and the epilogue, store(O), divides by the row sums of P. Each thread has a part of two rows.
 #pragma once
 
+#include "backends/cuda/device/carry.cuh"
+#include "backends/cuda/device/epilogue.cuh"
+#include "backends/cuda/device/features.h"
 #include "backends/cuda/device/fragment.cuh"
-#include "backends/cuda/device/rows.cuh"
+#include "backends/cuda/device/logits.cuh"
+#include "backends/cuda/padding.h"
 
 namespace cascadekv::cuda {
 
-/// Whether scores need more than a positive scale, which can wait until after the maximum.
-inline __host__ __device__ bool edits_scores(const AttendArguments& arguments, float scale) {
-  return arguments.softcap != 0 || arguments.mask.data != nullptr || scale < 1e-30F;
-}
+template <int kVDim>
+using OutputCarry = Carry<Fragment<kVDim>::kPerRow * 2>;
 
-/// Without kMayEdit, edits_scores must be false and the cache unscaled.
-template <bool kMayEdit>
+/// kFeatures must include features_of(run.arguments).
+template <Features kFeatures>
 class OnlineSoftmax {
-  /// The greatest weight starts at 2^13, so that small ones survive rounding to float16.
-  static constexpr float kHeadroom = 13;
-  /// It may then grow by this power of two before the row is rescaled, so few steps have to.
-  static constexpr float kSlack = 2.5;
-  /// Past this, an offset is too coarse to keep the weights within float16.
-  static constexpr float kCoarse = 0x1p22F;
+  static constexpr bool kHasScales = includes(kFeatures, Features::scales);
+  static constexpr bool kHasSoftcap = includes(kFeatures, Features::softcap);
+  static constexpr bool kHasLargeSoftcap = includes(kFeatures, Features::large_softcap);
+  static constexpr bool kHasMask = includes(kFeatures, Features::mask);
+
+  /// A row's largest weight starts at 2^13 instead of 1, so that small ones survive rounding to float16.
+  static constexpr float kLog2TopWeight = 13;
+  /// The row is rescaled only once that weight has grown by 2^2.5, which is rare and still fits in float16.
+  static constexpr float kRescaleThreshold = 2.5;
+  /// Past this, the rounding error of an offset could by itself take a weight out of float16's range.
+  static constexpr float kHugeOffset = 0x1p22F;
 
  public:
-  /// `first_row` is the warp's, within the task. It has 8 rows for each of its `halves`.
-  __device__ OnlineSoftmax(const Run& run, const Task& task, int first_row, int halves = 2)
-      : run_(run), split_(task.item.split), halves_(halves) {
-    for_each_half([&](int half) {
-      const Row row = rows_[half].row =
-          row_of(run.schedule, task, first_row + threadIdx.x % kWarpSize / 4 + 8 * half);
-      all_see_begin_ = max(all_see_begin_, row.query.visible_begin);
-      all_see_end_ = min(all_see_end_, row.query.visible_end);
+  /// `first_row` is the warp's, within the task. A thread has `live_rows` rows, so its warp 8 times as many.
+  __device__ OnlineSoftmax(const Run& run, const Task& task, int first_row, int live_rows = 2)
+      : run_(run), split_(task.item.split), live_rows_(live_rows) {
+    for_each_row([&](int row) {
+      states_[row].row = row_of(run.schedule, task, first_row + threadIdx.x % kWarpSize / 4 + 8 * row);
+      both_see_begin_ = max(both_see_begin_, states_[row].row.query.visible_begin);
+      both_see_end_ = min(both_see_end_, states_[row].row.query.visible_end);
     });
   }
 
-  /// Comes first, but after earlier kernels have ended.
+  /// Must follow the PDL wait, since an earlier kernel may write the scales.
   __device__ void read_scales(int kv_head) {
-    if constexpr (kMayEdit) {
-      scale_ = run_.arguments.scale * run_.arguments.cache.k_scale[kv_head];
-      edits_ = edits_scores(run_.arguments, scale_);
-      value_scale_ = run_.arguments.cache.v_scale[kv_head];
+    if constexpr (kHasScales) {
+      const AttendArguments& arguments = run_.arguments;
+      scale_ = arguments.scale * arguments.cache.k_scale[kv_head];
+      v_scale_ = arguments.cache.v_scale[kv_head];
+      scales_first_ = !is_foldable(scale_) || (kHasSoftcap && arguments.softcap != 0) ||
+                      (kHasMask && arguments.mask.data != nullptr);
     }
   }
 
-  /// The first part of a step: turns the products q.k of keys from `first_key` into scores, and finds the
-  /// greatest.
+  /// `s` holds q.k for the keys from `first_key`. This leaves O alone, so the tensor cores may be writing it.
   template <int kKeys>
-  __device__ __forceinline__ void survey(Fragment<kKeys>& scores, int first_key) {
-    if (edits()) for_each_half([&](int half) { edit(scores, half, first_key); });
-    if (first_key < all_see_begin_ || first_key + kKeys > all_see_end_) {
-      for_each_half([&](int half) { hide_invisible(scores, half, first_key); });
+  __device__ __forceinline__ void find_max(Fragment<kKeys>& s, int first_key) {
+    if (scales_first()) for_each_row([&](int row) { to_logits(s, row, first_key); });
+    if (first_key < both_see_begin_ || first_key + kKeys > both_see_end_) {
+      for_each_row([&](int row) { hide_invisible(s, row, first_key); });
     }
-    bool is_unusual = false;
-    for_each_half([&](int half) {
-      RowState& state = rows_[half];
-      state.wanted = fmaf(own_max(scores, half), -to_log2(), kHeadroom);
-      is_unusual |= (state.offset - state.wanted > kSlack) | (fabsf(state.offset) > kCoarse);
+    bool needs_rescale = false;
+    for_each_row([&](int row) {
+      RowState& state = states_[row];
+      state.step_offset = fmaf(thread_max(s, row), -to_log2(), kLog2TopWeight);
+      needs_rescale |=
+          (state.offset - state.step_offset > kRescaleThreshold) | (fabsf(state.offset) > kHugeOffset);
     });
-    is_unusual_ = __any_sync(kAllLanes, is_unusual);
+    needs_rescale_ = __any_sync(kAllLanes, needs_rescale);
   }
 
-  /// The second part: turns scores into weights, and keeps `sums` on their scale.
-  template <DType kDType, int kKeys, int kWeights, int kDim>
-  __device__ __forceinline__ void weigh(Fragment<kKeys>& scores, PackedFragment<kWeights>& weights,
-                                        Fragment<kDim>& sums) {
-    Exponent exponents[2] = {{to_log2(), rows_[0].offset}, {to_log2(), rows_[1].offset}};
-    if (is_unusual_) {
-      for_each_half([&](int half) {
-        lower_offset(half, sums);
-        exponents[half] = exponent_for(scores, half);
+  /// Turns `s` into the weights `p`, and keeps `o` on their scale.
+  template <DType kDType, int kKeys, int kTileKeys, int kVDim>
+  __device__ __forceinline__ void exponentiate(Fragment<kKeys>& s, PackedFragment<kTileKeys>& p,
+                                               Fragment<kVDim>& o) {
+    Exponent exponents[2] = {{to_log2(), states_[0].offset}, {to_log2(), states_[1].offset}};
+    if (needs_rescale_) {
+      for_each_row([&](int row) {
+        rescale(row, o);
+        exponents[row] = exponent_for(s, row);
       });
     }
-    for_each_half([&](int half) {
-      float added[2] = {};
+    for_each_row([&](int row) {
+      float sums[2] = {};
 #pragma unroll
-      for (int index = 0; index < scores.kPerRow; ++index) {
-        float& score = scores.at(half, index);
-        added[index % 2] += score = fast_exp2(fmaf(score, exponents[half].factor, exponents[half].offset));
+      for (int index = 0; index < s.kPerRow; ++index) {
+        float& score = s.at(row, index);
+        sums[index % 2] += score = fast_exp2(fmaf(score, exponents[row].factor, exponents[row].offset));
       }
-      rows_[half].total += added[0] + added[1];
-      weights.template pack<kDType>(scores, half);
+      states_[row].row_sum += sums[0] + sums[1];
+      p.template pack<kDType>(s, row);
     });
   }
 
-  /// Normalizes the weighted sums of values and writes them out.
-  template <DType kDType, int kDim>
-  __device__ __forceinline__ void store(Fragment<kDim>& sums) {
+  /// Ends a span of keys: see carry.cuh.
+  template <int kVDim>
+  __device__ __forceinline__ void end_span(Fragment<kVDim>& o, OutputCarry<kVDim>& carry, SpanEnd end) {
+    // Of every four values of a fragment, two are in the first row and two in the second.
+    Quad row_sums{states_[0].row_sum, 0, states_[1].row_sum, 0};
+    const Quad offsets{states_[0].offset, states_[0].offset, states_[1].offset, states_[1].offset};
+    carry.exchange(o.values, row_sums, offsets, end);
+    states_[0].row_sum = row_sums.items[0];
+    states_[1].row_sum = row_sums.items[2];
+  }
+
+  /// The epilogue. Its loop stays rolled to save code, so the second row moves into the first's registers.
+  template <DType kDType, int kVDim>
+  __device__ __forceinline__ void store(Fragment<kVDim>& o) {
 #pragma unroll 1
-    for (int half = 0; half < halves_; ++half) {
-      store_first_row<kDType>(sums);
-      rows_[0] = rows_[1];
+    for (int row = 0; row < live_rows_; ++row) {
+      store_first_row<kDType>(o);
+      states_[0] = states_[1];
 #pragma unroll
-      for (int index = 0; index < sums.kPerRow; ++index) sums.at(0, index) = sums.at(1, index);
+      for (int index = 0; index < o.kPerRow; ++index) o.at(0, index) = o.at(1, index);
     }
   }
 
  private:
   struct RowState {
     Row row{};
-    float offset = kInfinity;  // A weight is 2^(base-2 score + offset). Infinite: no key yet.
-    float wanted = kInfinity;  // The offset that this thread's latest scores alone would get.
-    float total = 0;           // Of this thread's columns only.
+    float offset = kInfinity;       // A weight is 2^(base-2 logit + offset). Infinite before the first key.
+    float step_offset = kInfinity;  // The offset that this thread's logits of this step alone would get.
+    float row_sum = 0;              // Of this thread's columns only.
   };
 
   /// A weight is 2^(factor * score + offset).
@@ -108,124 +134,135 @@ class OnlineSoftmax {
     float offset;
   };
 
-  [[nodiscard]] __device__ bool edits() const { return kMayEdit && edits_; }
-  [[nodiscard]] __device__ float to_log2() const {
-    return edits() ? kLog2E : (kMayEdit ? scale_ : run_.arguments.scale) * kLog2E;
+  /// Whether S is scaled before its maximum is taken. Otherwise the scale is folded into the exponent.
+  [[nodiscard]] __device__ bool scales_first() const {
+    return kHasScales ? scales_first_ : kHasSoftcap || kHasMask;
   }
+  [[nodiscard]] __device__ float scale() const { return kHasScales ? scale_ : run_.arguments.scale; }
+  /// Turns what find_max leaves in S into base-2 logits.
+  [[nodiscard]] __device__ float to_log2() const { return scales_first() ? kLog2E : scale() * kLog2E; }
 
   template <typename Action>
-  __device__ __forceinline__ void for_each_half(Action action) const {
+  __device__ __forceinline__ void for_each_row(Action action) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (half < halves_) action(half);
+    for (int row = 0; row < 2; ++row) {
+      if (row < live_rows_) action(row);
     }
   }
 
-  /// A row's offset moves for its own scores alone, so its bits do not depend on the warp's other rows.
-  template <int kDim>
-  __device__ __forceinline__ void lower_offset(int half, Fragment<kDim>& sums) {
-    RowState& state = rows_[half];
-    float wanted = fminf(state.wanted, __shfl_xor_sync(kAllLanes, state.wanted, 1));
-    wanted = fminf(wanted, __shfl_xor_sync(kAllLanes, wanted, 2));
-    if (!(state.offset - wanted > kSlack)) return;
+  /// A row's offset moves for its own logits alone, so its bits do not depend on the warp's other rows.
+  template <int kVDim>
+  __device__ __forceinline__ void rescale(int row, Fragment<kVDim>& o) {
+    RowState& state = states_[row];
+    float offset = fminf(state.step_offset, __shfl_xor_sync(kAllLanes, state.step_offset, 1));
+    offset = fminf(offset, __shfl_xor_sync(kAllLanes, offset, 2));
+    if (!(state.offset - offset > kRescaleThreshold)) return;
     if (state.offset != kInfinity) {
-      const float decay = fast_exp2(wanted - state.offset);
-      state.total *= decay;
+      const float factor = fast_exp2(offset - state.offset);
+      state.row_sum *= factor;
 #pragma unroll
-      for (int index = 0; index < sums.kPerRow; ++index) sums.at(half, index) *= decay;
+      for (int index = 0; index < o.kPerRow; ++index) o.at(row, index) *= factor;
     }
-    state.offset = wanted;
+    state.offset = offset;
   }
 
   template <int kKeys>
-  __device__ __forceinline__ Exponent exponent_for(Fragment<kKeys>& scores, int half) const {
-    const float offset = rows_[half].offset == kInfinity ? 0.0F : rows_[half].offset;
-    if (fabsf(offset) <= kCoarse) [[likely]]
+  __device__ __forceinline__ Exponent exponent_for(Fragment<kKeys>& s, int row) const {
+    const float offset = states_[row].offset == kInfinity ? 0.0F : states_[row].offset;
+    if (fabsf(offset) <= kHugeOffset) [[likely]] {
       return {to_log2(), offset};
-    // Rounded like the offset, the greatest score cancels it exactly.
-#pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) {
-      scores.at(half, index) = __fadd_rn(fmaf(scores.at(half, index), to_log2(), -kHeadroom), offset);
     }
-    return {1, kHeadroom};
+    // Each logit is rounded just as the offset was, so the largest cancels it exactly.
+#pragma unroll
+    for (int index = 0; index < s.kPerRow; ++index) {
+      s.at(row, index) = __fadd_rn(fmaf(s.at(row, index), to_log2(), -kLog2TopWeight), offset);
+    }
+    return {1, kLog2TopWeight};
   }
 
+  /// Applies the scale, the soft cap and the mask.
   template <int kKeys>
-  __device__ __forceinline__ void edit(Fragment<kKeys>& scores, int half, int first_key) const {
-    const ScoreEditor editor(run_.arguments, rows_[half].row);
+  __device__ __forceinline__ void to_logits(Fragment<kKeys>& s, int row, int first_key) const {
+    const MaskRow mask(run_.arguments, states_[row].row);
+    const bool is_masked = kHasMask && mask.begins_before(first_key + kKeys);
+    const bool is_capped = kHasSoftcap && run_.arguments.softcap != 0;
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) scores.at(half, index) *= scale_;
-    const bool is_masked = editor.masks_before(first_key + kKeys);
-    if (run_.arguments.softcap == 0 && !is_masked) return;
-    // Registers cannot be indexed, so each pass edits the first few scores and moves them to the back.
-    constexpr int kFew = 8;
+    for (int index = 0; index < s.kPerRow; ++index) s.at(row, index) *= scale();
+    if (!is_capped && !is_masked) return;
+    const SoftCap softcap(run_.arguments.softcap);
+    // The loop stays rolled to save code. Registers cannot be indexed, so each pass takes the row's first
+    // kBatch logits and rotates them to its back.
+    constexpr int kBatch = 8;
 #pragma unroll 1
-    for (int key = first_key; key < first_key + kKeys; key += scores.column(kFew)) {
-      float few[kFew];
+    for (int key = first_key; key < first_key + kKeys; key += s.column(kBatch)) {
+      float logits[kBatch];
 #pragma unroll
-      for (int index = 0; index < kFew; ++index) few[index] = scores.at(half, index);
-      if (run_.arguments.softcap != 0) {
+      for (int index = 0; index < kBatch; ++index) logits[index] = s.at(row, index);
+      if (is_capped) {
 #pragma unroll
-        for (float& score : few) score = editor.capped(score);
+        for (float& logit : logits)
+          logit = kHasLargeSoftcap ? softcap.apply(logit) : softcap.apply_quickly(logit);
       }
       if (is_masked) {
-        editor.with_mask([&](auto masked) {
+        mask.visit([&](auto masked) {
 #pragma unroll
-          for (int index = 0; index < kFew; ++index) {
-            few[index] = masked(few[index], key + scores.first_column() + scores.column(index));
+          for (int index = 0; index < kBatch; ++index) {
+            logits[index] = masked(logits[index], key + s.first_column() + s.column(index));
           }
         });
       }
 #pragma unroll
-      for (int index = 0; index < scores.kPerRow; ++index) {
-        const int next = index + kFew;
-        scores.at(half, index) = next < scores.kPerRow ? scores.at(half, next) : few[next - scores.kPerRow];
+      for (int index = 0; index < s.kPerRow; ++index) {
+        const int next = index + kBatch;
+        s.at(row, index) = next < s.kPerRow ? s.at(row, next) : logits[next - s.kPerRow];
       }
     }
   }
 
+  /// Causal attention, a sliding window and the item's own ends all come down to the row's visible interval.
   template <int kKeys>
-  __device__ __forceinline__ void hide_invisible(Fragment<kKeys>& scores, int half, int first_key) const {
-    const int begin = rows_[half].row.query.visible_begin - first_key;
-    const int end = rows_[half].row.query.visible_end - first_key;
-    const uint32_t visible = scores.indices_before(end) & ~scores.indices_before(begin);
+  __device__ __forceinline__ void hide_invisible(Fragment<kKeys>& s, int row, int first_key) const {
+    const int begin = states_[row].row.query.visible_begin - first_key;
+    const int end = states_[row].row.query.visible_end - first_key;
+    const uint32_t visible = s.indices_before(end) & ~s.indices_before(begin);
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) {
-      if ((visible >> index & 1) == 0) scores.at(half, index) = -kInfinity;
+    for (int index = 0; index < s.kPerRow; ++index) {
+      if ((visible >> index & 1) == 0) s.at(row, index) = -kInfinity;
     }
   }
 
-  /// Passes over NaN, which reaches the result through its weight instead.
+  /// Skips NaN, which reaches the result through its weight instead.
   template <int kKeys>
-  static __device__ __forceinline__ float own_max(Fragment<kKeys>& scores, int half) {
-    float peaks[4];
+  static __device__ __forceinline__ float thread_max(Fragment<kKeys>& s, int row) {
+    float maxima[4];
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) {
-      peaks[index % 4] = index < 4 ? scores.at(half, index) : fmaxf(peaks[index % 4], scores.at(half, index));
+    for (int index = 0; index < s.kPerRow; ++index) {
+      maxima[index % 4] = index < 4 ? s.at(row, index) : fmaxf(maxima[index % 4], s.at(row, index));
     }
-    return fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
+    return fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
   }
 
-  template <DType kDType, int kDim>
-  __device__ __forceinline__ void store_first_row(Fragment<kDim>& sums) const {
-    const RowState& state = rows_[0];
-    float total = state.total;
-    total += __shfl_xor_sync(kAllLanes, total, 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
+  template <DType kDType, int kVDim>
+  __device__ __forceinline__ void store_first_row(Fragment<kVDim>& o) const {
+    const RowState& state = states_[0];
+    float row_sum = state.row_sum;
+    row_sum += __shfl_xor_sync(kAllLanes, row_sum, 1);
+    row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
     if (state.row.is_padding()) return;
-    const Target target = target_of(run_, split_, state.row, -state.offset, total, threadIdx.x % 4 == 0);
-    const float factor = target.factor * value_scale_;
-    int dim = run_.partials.dim;
-    asm volatile("" : "+r"(dim));  // Or the comparisons with it are all made ahead, and kept in bits.
-    const auto store_pairs = [&](auto* row, auto make_pair) {
+    const Target target = target_of(run_, split_, state.row, -state.offset, row_sum, threadIdx.x % 4 == 0);
+    // Two multiplications, since the product of the factor and a small scale would underflow.
+    const auto output = [&](int index) { return o.at(0, index) * target.factor * v_scale_; };
+    int v_dim = run_.arguments.cache.v_dim;
+    asm volatile("" : "+r"(v_dim));  // Keeps the compiler from hoisting every comparison with it.
+    const auto store_pairs = [&](auto* pairs, auto make_pair) {
 #pragma unroll
-      for (int index = 0; index < sums.kPerRow; index += 2) {
-        const int column = sums.column(index);
-        const auto pair = make_pair(sums.at(0, index) * factor, sums.at(0, index + 1) * factor);
-        if (column < least_dim(kDim) || column < dim) __stcg(row + column / 2, pair);
+      for (int index = 0; index < o.kPerRow; index += 2) {
+        const int column = o.column(index);
+        const auto pair = make_pair(output(index), output(index + 1));
+        if (column < least_dim(kVDim) || column < v_dim) __stcg(pairs + column / 2, pair);
       }
     };
-    const int64_t offset = target.offset + sums.first_column();
+    const int64_t offset = target.offset + o.first_column();
     if (target.dtype == DType::float32) {
       store_pairs(reinterpret_cast<float2*>(static_cast<float*>(target.data) + offset),
                   [](float low, float high) { return make_float2(low, high); });
@@ -237,14 +274,14 @@ class OnlineSoftmax {
 
   const Run& run_;
   int split_;
-  int halves_;
-  RowState rows_[2];
-  int all_see_begin_ = 0;  // Keys that need no hiding from either of this thread's rows.
-  int all_see_end_ = INT32_MAX;
-  bool is_unusual_ = false;  // Some row has a new or coarse offset in this step.
-  bool edits_ = false;
+  int live_rows_;
+  RowState states_[2];
+  int both_see_begin_ = 0;  // The keys that neither of this thread's rows has to hide.
+  int both_see_end_ = INT32_MAX;
+  bool needs_rescale_ = false;  // Some row of the warp has a new or a huge offset in this step.
+  bool scales_first_ = false;
   float scale_ = 1;
-  float value_scale_ = 1;
+  float v_scale_ = 1;
 };
 
 }  // namespace cascadekv::cuda

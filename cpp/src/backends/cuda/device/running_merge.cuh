@@ -1,25 +1,25 @@
 // One thread's share of an n-way merge: a vector of one head's channels, over some of a row's sets.
 #pragma once
 
-#include "backends/cuda/device/rows.cuh"
+#include "backends/cuda/device/epilogue.cuh"
 
 namespace cascadekv::cuda {
 
-/// Values weighted by 2^(lse - peak).
+/// An online softmax over LSEs: `sums` adds values weighted by 2^(lse - max_lse), and `total` those weights.
 template <int kWidth>
 struct RunningMerge {
-  float peak = -kInfinity;
+  float max_lse = -kInfinity;
   float total = 0;
   float sums[kWidth] = {};
 
   /// Returns the shift that new weights take.
-  __device__ float raise_peak(float candidate) {
-    const float raised = fmaxf(peak, candidate);
-    const float decay = fast_exp2(peak - shift_for(raised));
-    peak = raised;
-    total *= decay;
+  __device__ float raise_max(float candidate) {
+    const float raised = fmaxf(max_lse, candidate);
+    const float factor = fast_exp2(max_lse - shift_for(raised));
+    max_lse = raised;
+    total *= factor;
 #pragma unroll
-    for (float& sum : sums) sum *= decay;
+    for (float& sum : sums) sum *= factor;
     return shift_for(raised);
   }
 
@@ -29,7 +29,7 @@ struct RunningMerge {
     float highest = -kInfinity;
 #pragma unroll
     for (const float one : lse) highest = fmaxf(highest, one);
-    const float shift = raise_peak(highest);
+    const float shift = raise_max(highest);
 #pragma unroll
     for (int set = 0; set < kBatch; ++set) {
       if (lse[set] == -kInfinity) continue;

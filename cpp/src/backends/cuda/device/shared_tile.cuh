@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory, and the asynchronous gathers that fill them.
+// Tiles of 16-bit elements in shared memory, and the cp.async gathers that fill them.
 #pragma once
 
 #include "backends/cuda/device/rows.cuh"
@@ -17,7 +17,7 @@ __device__ __forceinline__ void copy_async(uint32_t to, unsigned long long from,
 }
 
 /// [kDim / 64 panels][kRows][64 channels]. Within a row, 16-byte chunk c is stored at c ^ (row % 8):
-/// the 128-byte swizzle that ldmatrix, wgmma and the tensor copy engine all read without bank conflicts.
+/// the 128-byte swizzle that ldmatrix, wgmma and TMA all use without bank conflicts.
 template <int kRows, int kDim>
 struct alignas(1024) SharedTile {
   static constexpr int kPanelChannels = 64;
@@ -63,13 +63,13 @@ struct alignas(1024) SharedTile {
   }
 };
 
-__device__ __forceinline__ const void* query_source(const RowsView& q, const Row& row) {
+__device__ __forceinline__ const void* q_source(const RowsView& q, const Row& row) {
   return row.is_padding() ? nullptr
                           : static_cast<const std::uint16_t*>(q.data) + q.offset(row.query.row, row.head);
 }
 
 template <typename Bits = std::uint16_t>
-__device__ __forceinline__ const void* key_source(const PagesView& pages, Place place, int kv_head) {
+__device__ __forceinline__ const void* kv_source(const PagesView& pages, Place place, int kv_head) {
   if (place.page == Place::kNowhere) return nullptr;
   return static_cast<const Bits*>(pages.data) + pages.offset(place.page, place.slot, kv_head);
 }

@@ -1,91 +1,89 @@
-// Attention for sm_90a: one persistent block on each multiprocessor draws tasks from the schedule, so that
-// prefix tiles bound by arithmetic and suffix tiles bound by memory run side by side in one launch.
+// Attention for sm_90a: persistent and warp-specialized. One block on each SM draws tasks from the schedule,
+// so that compute-bound prefix tiles and memory-bound suffix tiles run side by side in one launch.
+// docs/architecture.md draws the pipeline.
 //
 // A launch preloads only the first 64 KB of a kernel's code, and the rest waits on memory when it first runs.
-// That is why loops here stay rolled wherever they can.
+// That is why loops here stay rolled wherever they can, and why each variant has only the features it needs.
 #pragma once
 
 #include "backends/cuda/hopper/consumer.cuh"
-#include "backends/cuda/hopper/dispatcher.cuh"
-#include "backends/cuda/hopper/page_loader.cuh"
-#include "backends/cuda/hopper/query_loader.cuh"
-#include "backends/cuda/hopper/row_loader.cuh"
+#include "backends/cuda/hopper/gather_producer.cuh"
+#include "backends/cuda/hopper/query_producer.cuh"
+#include "backends/cuda/hopper/scheduler.cuh"
+#include "backends/cuda/hopper/tma_producer.cuh"
 
 namespace cascadekv::cuda::hopper {
 
-/// Warpgroup 0 dispatches and loads, the next two consume, and a feed that gathers has a fourth.
-template <int kDim, Feed kFeed>
-struct Crew {
-  static constexpr bool kGathers = kFeed != Feed::boxes;
-  static constexpr int kGroups = 1 + kConsumerGroups + kGathers;
-  /// Three lean warpgroups leave a multiprocessor enough registers for a block of the merge.
-  static constexpr bool kIsLean = kGathers || kDim < 256;
-  static constexpr int kConsumerRegisters = kIsLean ? 208 : 224;
-  static constexpr int kProducerRegisters = kIsLean ? 40 : 56;
-  static constexpr int kGathererRegisters = kGathers ? 56 : 0;
-  static constexpr int kRegistersAtLaunch =
-      (kProducerRegisters + kConsumerGroups * kConsumerRegisters + kGathererRegisters) / kGroups;
-  static_assert(kRegistersAtLaunch % 8 == 0);
-};
+/// The roles in warpgroup 0. The last two are idle if another warpgroup gathers K and V.
+enum ProducerWarp : std::uint8_t { kSchedulerWarp, kQWarp, kKWarp, kVWarp };
 
-template <DType kDType, int kDim, Feed kFeed, bool kMayEdit>
-__global__ __maxnreg__((Crew<kDim, kFeed>::kRegistersAtLaunch)) void attend_kernel(
-    const __grid_constant__ Run run, const __grid_constant__ PageMaps maps) {
-  using Memory = Shared<kDim, kFeed>;
-  using Roles = Crew<kDim, kFeed>;
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <typename Traits>
+__global__ __maxnreg__(Traits::kRegistersAtLaunch) void attend_kernel(
+    const __grid_constant__ Run run, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Memory*>(memory);
+  auto& shared = *reinterpret_cast<SharedStorage<Traits>*>(memory);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   let_next_kernel_start();
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
 
-  const int group = warp / kGroupWarps;
-  if (group >= 1 && group <= kConsumerGroups) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Roles::kConsumerRegisters));
-    Consumer<kDType, Memory, kMayEdit>(run, shared, group - 1).run_tasks();
-  } else if (!Roles::kGathers || group == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Roles::kProducerRegisters));
-    if (warp == 0) {
-      if (threadIdx.x == 0) dispatch_tasks(run, shared);
-    } else if (warp == 1) {
-      load_queries(run, shared);
-    } else if constexpr (!Roles::kGathers) {
-      PageLoader(run, maps, shared, warp == 2).run_tasks();
+  const int warpgroup = warp / kWarpgroupWarps;
+  if (warpgroup >= 1 && warpgroup <= kConsumers) {
+    grow_registers_to<Traits::kConsumerRegisters>();
+    Consumer<Traits>(run, shared, warpgroup - 1).run_tasks();
+  } else if (!Traits::kGathers || warpgroup == 0) {
+    shrink_registers_to<Traits::kProducerRegisters>();
+    if (warp == kSchedulerWarp) {
+      if (threadIdx.x == 0) schedule_tasks(run, shared);
+    } else if (warp == kQWarp) {
+      produce_queries(run, shared);
+    } else if constexpr (!Traits::kGathers) {
+      TmaProducer<Traits>(run, maps, shared, warp == kKWarp).run_tasks();
     }
-  } else if constexpr (Roles::kGathers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Roles::kGathererRegisters));
-    RowLoader<kDType, Memory>(run, shared, warp % kGroupWarps).run_tasks();
+  } else if constexpr (Traits::kGathers) {
+    shrink_registers_to<Traits::kGatherRegisters>();
+    GatherProducer<Traits>(run, shared, warp % kWarpgroupWarps).run_tasks();
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <DType kDType, int kDim, Feed kFeed, bool kMayEdit>
-void launch_with(const Run& run, const PageMaps& maps, const Queue& queue) {
-  constexpr int kShared = sizeof(Shared<kDim, kFeed>);
+/// Launches the first variant, from kIndex on, that serves the run.
+template <DType kDType, int kQkDim, int kVDim, std::size_t kIndex = 0>
+std::string_view launch_variant(KvPath path, const Run& run, const TensorMaps& maps, const Queue& queue) {
+  constexpr Variant kVariant = kVariants[kIndex];
+  if constexpr (kIndex + 1 < kVariants.size()) {
+    if (path != kVariant.path || !includes(kVariant.features, features_of(run.arguments))) {
+      return launch_variant<kDType, kQkDim, kVDim, kIndex + 1>(path, run, maps, queue);
+    }
+  }
+  using Traits = KernelTraits<kDType, kQkDim, kVDim, kVariant.path, kVariant.features>;
+  constexpr int kSharedBytes = sizeof(SharedStorage<Traits>);
   const Geometry geometry{grid_of(std::min(run.schedule.tasks, queue.card.multiprocessors)),
-                          Crew<kDim, kFeed>::kGroups * kGroupThreads, kShared};
-  launch<attend_kernel<kDType, kDim, kFeed, kMayEdit>, kShared>(queue, geometry, run, maps);
+                          Traits::kWarpgroups * kWarpgroupThreads, kSharedBytes};
+  launch<attend_kernel<Traits>, kSharedBytes>(queue, geometry, run, maps);
+  static const std::string_view name = variant_name(kDType, kQkDim, kVDim, kVariant.name);
+  return name;
 }
 
-template <DType kDType, int kDim>
+template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue) {
-  const AttendArguments& arguments = run.arguments;
-  if (arguments.cache.dtype == DType::float8_e4m3fn) {
-    launch_with<kDType, kDim, Feed::float8, true>(run, {}, queue);
-    return "float8";
+  const CacheView& cache = run.arguments.cache;
+  if (cache.dtype == DType::float8_e4m3fn) {
+    return launch_variant<kDType, kQkDim, kVDim>(KvPath::float8, run, {}, queue);
   }
-  const PageMaps maps = map_pages(arguments.cache, run.has_one_page_items);
-  if (maps.box_rows == 0) {
-    launch_with<kDType, kDim, Feed::rows, true>(run, maps, queue);
-    return "gather";
-  }
-  if (edits_scores(arguments, arguments.scale)) {
-    launch_with<kDType, kDim, Feed::boxes, true>(run, maps, queue);
-    return "tma+softcap+mask";
-  }
-  launch_with<kDType, kDim, Feed::boxes, false>(run, maps, queue);
-  return "tma";
+  const TensorMaps maps = tensor_maps_of(cache, run.has_one_page_items);
+  return launch_variant<kDType, kQkDim, kVDim>(maps.box_rows == 0 ? KvPath::gather : KvPath::tma, run, maps,
+                                               queue);
 }
 
 }  // namespace cascadekv::cuda::hopper

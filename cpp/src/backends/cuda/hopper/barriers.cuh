@@ -1,12 +1,21 @@
-// Barriers in shared memory, and the rings of buffers that they guard.
+// How the warps of a block wait for each other: mbarriers, pipelines of them, and named barriers.
 #pragma once
 
 #include "backends/cuda/device/shared_tile.cuh"
+#include "backends/cuda/hopper/traits.h"
 
 namespace cascadekv::cuda::hopper {
 
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+
+/// Makes ordinary writes to shared memory visible to TMA and wgmma, which use the async proxy.
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 /// A phase ends when the set number of arrivals, and all expected bytes, have come.
-class Barrier {
+class MBarrier {
  public:
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
@@ -30,8 +39,8 @@ class Barrier {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  /// Arrives once this thread's gathers have landed.
-  __device__ void arrive_after_gathers() {
+  /// Arrives once this thread's cp.async copies have landed.
+  __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
@@ -54,40 +63,76 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// A position in a ring, and the parity of its lap.
-template <int kSlots>
-struct Cursor {
-  int slot = 0;
-  uint32_t lap = 0;
+/// A position in a circular buffer. The phase flips each time it wraps round.
+template <int kStages>
+struct PipelineState {
+  int stage = 0;
+  uint32_t phase = 0;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
-      lap ^= 1;
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
     }
   }
 };
 
-/// The barriers of a ring that one warp fills and others read. Every reader must visit every slot in turn.
-template <int kSlots>
-struct RingBarriers {
-  Barrier filled[kSlots];
-  Barrier freed[kSlots];
+/// The barriers of a circular buffer between a producer and its consumers. Each consumer must release every
+/// stage, in order.
+template <int kStages>
+struct Pipeline {
+  MBarrier full[kStages];
+  MBarrier empty[kStages];
 
-  __device__ void init(int filling_threads, int reading_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(filling_threads);
-      freed[slot].init(reading_warps);
+  __device__ void init(int producer_threads, int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(producer_threads);
+      empty[stage].init(consumer_warps);
     }
   }
 
-  __device__ void wait_until_free(Cursor<kSlots> at) const { freed[at.slot].wait(at.lap ^ 1); }
-  __device__ void wait_until_filled(Cursor<kSlots> at) const { filled[at.slot].wait(at.lap); }
+  __device__ void wait_until_empty(PipelineState<kStages> at) const { empty[at.stage].wait(at.phase ^ 1); }
+  __device__ void wait_until_full(PipelineState<kStages> at) const { full[at.stage].wait(at.phase); }
 
-  __device__ void release(Cursor<kSlots>& at) {
-    freed[at.slot].arrive_as_warp();
+  __device__ void release(PipelineState<kStages>& at) {
+    empty[at.stage].arrive_as_warp();
     at.advance();
   }
+};
+
+/// On a task that both consumers share, they take turns to issue their wgmmas, so that the softmax of one
+/// runs beside the products of the other. On any other task, this does nothing.
+class PingPong {
+  static_assert(kConsumers == 2);
+
+ public:
+  /// Consumer 0 has the first turn.
+  __device__ PingPong(int consumer, bool is_shared) : consumer_(consumer), is_shared_(is_shared) {
+    if (consumer_ == 1) pass_turn();
+  }
+
+  __device__ void wait_for_turn() const {
+    if (is_shared_) asm volatile("bar.sync %0, %1;" ::"r"(turn_of(consumer_)), "n"(kThreads) : "memory");
+  }
+
+  __device__ void pass_turn() const {
+    if (is_shared_) asm volatile("bar.arrive %0, %1;" ::"r"(turn_of(other())), "n"(kThreads) : "memory");
+  }
+
+  /// Nobody has a turn after consumer 1's last.
+  __device__ void pass_last_turn() const {
+    if (consumer_ == 0) pass_turn();
+  }
+
+ private:
+  enum NamedBarrier : std::uint8_t { kSyncThreads, kTurnOfConsumer0, kTurnOfConsumer1 };
+  static constexpr int kThreads = kConsumers * kWarpgroupThreads;
+
+  static __device__ int turn_of(int consumer) { return kTurnOfConsumer0 + consumer; }
+  [[nodiscard]] __device__ int other() const { return 1 - consumer_; }
+
+  int consumer_;
+  bool is_shared_;
 };
 
 }  // namespace cascadekv::cuda::hopper

@@ -1,143 +1,154 @@
-// A consumer warpgroup: 64 rows of a task, from scores to stored results.
+// A consumer warpgroup: the main loop and the epilogue, for up to 64 rows of each task.
 #pragma once
 
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/hopper/block.cuh"
+#include "backends/cuda/device/online_softmax.cuh"
+#include "backends/cuda/hopper/shared_storage.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 
 namespace cascadekv::cuda::hopper {
 
-template <DType kDType, typename Shared, bool kMayEdit>
+template <typename Traits>
 class Consumer {
-  static constexpr int kDim = Shared::kDim;
-  static constexpr int kKeys = Shared::kKeys;
-  /// A task of no more keys than this scores just that many, where the kernel has room for the code.
-  static constexpr int kFewKeys = 32;
+  using Shared = SharedStorage<Traits>;
+  static constexpr DType kDType = Traits::kDType;
+  static constexpr int kVDim = Traits::kVDim;
+  static constexpr int kKeys = Traits::kKeys;
 
  public:
-  __device__ Consumer(const Run& run, Shared& shared, int group)
-      : run_(run), shared_(shared), group_(group) {}
+  __device__ Consumer(const Run& run, Shared& shared, int index)
+      : run_(run), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run_tasks() {
     shared_.for_each_assignment([&](const Assignment& assignment) {
-      // Through a shuffle, the compiler knows that these steer the whole warp alike.
-      const int first_key = uniform(assignment.first_key());
-      const int key_end = uniform(assignment.task.item.key_end);
-      const int groups = uniform(assignment.groups);
-      if ((groups >> group_ & 1) == 0) {
-        pass_over(first_key, key_end);
+      const int first_key = warp_uniform(assignment.first_key());
+      const int key_end = warp_uniform(assignment.task.item.key_end);
+      const int consumers = warp_uniform(assignment.consumers);
+      if ((consumers >> index_ & 1) == 0) {
+        skip(first_key, key_end);
       } else {
-        attend(assignment, first_key, key_end, groups == Assignment::kBoth);
+        attend(assignment, first_key, key_end, consumers == Assignment::kBoth);
       }
     });
   }
 
  private:
-  static __device__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+  /// After a shuffle, the compiler knows that a branch on the value does not diverge.
+  static __device__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-  /// While the tensor cores add one step's values, the next step's scores are surveyed.
-  __device__ __forceinline__ void attend(const Assignment& assignment, int first_key, int key_end,
-                                         bool takes_turns) {
-    const int warp = threadIdx.x / kWarpSize % kGroupWarps;
-    const int halves_in_warp = assignment.is_thin() ? 1 : 2;
-    const int first_row = assignment.first_row(group_) + 8 * halves_in_warp * warp;
-    const int halves = uniform(first_row < assignment.task.rows() ? halves_in_warp : 0);
-    const auto is_gathered = [&](int key) {
-      return Shared::kFeed != Feed::boxes || !assignment.has_whole_granules(key, kKeys);
+  /// O = softmax(Q K^T) V. The loop is software-pipelined: while the tensor cores add one step's P V, the
+  /// threads find the maximum of the next step's S. `key` is the first key of the latest S.
+  __device__ __forceinline__ void attend(const Assignment& assignment, int key, int key_end, bool is_shared) {
+    const int warp = threadIdx.x / kWarpSize % kWarpgroupWarps;
+    const int thread_rows = assignment.is_thin() ? 1 : 2;
+    const int first_row = assignment.first_row(index_) + 8 * thread_rows * warp;
+    const int live_rows = warp_uniform(first_row < assignment.task.rows() ? thread_rows : 0);
+    const auto is_gathered = [&](int first_key) {
+      return Traits::kGathers || !assignment.has_whole_subtiles(first_key, kKeys);
     };
-    OnlineSoftmax<kMayEdit> softmax(run_, assignment.task, first_row, halves);
-    PackedFragment<kKeys> weights{};
-    Fragment<kDim> sums{};
+    OnlineSoftmax<Traits::kFeatures> softmax(run_, assignment.task, first_row, live_rows);
+    PackedFragment<kKeys> p{};
+    Fragment<kVDim> o{};
     wait_for_earlier_kernels();
     softmax.read_scales(assignment.task.slice.kv_head);
-    if (takes_turns && group_ == 1) pass_turn();
+    const PingPong ping_pong(index_, is_shared);
 
-    shared_.query_rings[group_].wait_until_filled(query_);
-    const auto score_first_keys = [&](auto& scores) {
-      wait_for(shared_.key_ring, key_, true);
-      if (takes_turns) wait_for_turn();
-      start_scores<kDType>(scores, shared_.queries[group_], shared_.keys[key_.slot]);
-      if (takes_turns) pass_turn();
-      end_scores<0>(scores, first_key + kKeys >= key_end);
-      softmax.survey(scores, first_key);
+    shared_.q_pipelines[index_].wait_until_full(q_state_);
+    const auto prologue = [&](auto& s) {
+      wait_for_k(true);  // Its fence also covers Q, which is always gathered.
+      ping_pong.wait_for_turn();
+      issue_qk<kDType>(s, q(), k());
+      ping_pong.pass_turn();
+      finish_qk<0>(s, key + kKeys >= key_end);
+      softmax.find_max(s, key);
     };
-    if (!kMayEdit && key_end - first_key <= kFewKeys) {
-      Fragment<kFewKeys> scores;
-      score_first_keys(scores);
-      softmax.template weigh<kDType>(scores, weights, sums);
+    if (Traits::kShortTaskKeys > 0 && key_end - key <= Traits::kShortTaskKeys) {
+      if constexpr (Traits::kShortTaskKeys > 0) {
+        Fragment<Traits::kShortTaskKeys> s;
+        prologue(s);
+        softmax.template exponentiate<kDType>(s, p, o);
+      }
     } else {
-      Fragment<kKeys> scores;
-      score_first_keys(scores);
+      Fragment<kKeys> s;
+      Spans<kSpanKeys, kKeys> spans(key, key_end);
+      OutputCarry<kVDim> carry;
+      prologue(s);
 #pragma unroll 1
       while (true) {
-        softmax.template weigh<kDType>(scores, weights, sums);
-        if (first_key + kKeys >= key_end) break;
-        first_key += kKeys;
-        wait_for(shared_.key_ring, key_, is_gathered(first_key));
-        if (takes_turns) wait_for_turn();
-        start_scores<kDType>(scores, shared_.queries[group_], shared_.keys[key_.slot]);
-        wait_for(shared_.value_ring, value_, is_gathered(first_key - kKeys));
-        start_sums<kDType>(sums, weights, shared_.values[value_.slot], kKeys);
-        if (takes_turns) pass_turn();
-        end_scores<1>(scores, first_key + kKeys >= key_end);
-        softmax.survey(scores, first_key);
-        end_sums(sums);
+        softmax.template exponentiate<kDType>(s, p, o);  // P = exp(S - max)
+        if (key + kKeys >= key_end) break;
+        key += kKeys;
+
+        wait_for_k(is_gathered(key));
+        ping_pong.wait_for_turn();
+        issue_qk<kDType>(s, q(), k());  // S = Q K^T, of the next step
+        wait_for_v(is_gathered(key - kKeys));
+        issue_pv<kDType>(o, p, v(), kKeys);  // O += P V
+        ping_pong.pass_turn();
+
+        finish_qk<1>(s, key + kKeys >= key_end);
+        softmax.find_max(s, key);
+        finish_pv(o);
+        spans.before_step(key, [&](SpanEnd end) {
+          softmax.end_span(o, carry, end);
+          p = {};  // P has been used. Saying so lends its registers to the carry.
+        });
       }
     }
 
-    wait_for(shared_.value_ring, value_, is_gathered(first_key));
-    if (takes_turns) wait_for_turn();
-    start_sums<kDType>(sums, weights, shared_.values[value_.slot], key_end - first_key);
-    if (takes_turns && group_ == 0) pass_turn();
-    end_sums(sums);
-    softmax.template store<kDType>(sums);
+    wait_for_v(is_gathered(key));
+    ping_pong.wait_for_turn();
+    issue_pv<kDType>(o, p, v(), key_end - key);
+    ping_pong.pass_last_turn();
+    finish_pv(o);
+    softmax.template store<kDType>(o);
   }
 
-  /// Lets the other warpgroup's tiles go by.
-  __device__ __forceinline__ void pass_over(int first_key, int key_end) {
-    for (; first_key < key_end; first_key += kKeys) {
-      shared_.key_ring.wait_until_filled(key_);
-      shared_.key_ring.release(key_);
-      shared_.value_ring.wait_until_filled(value_);
-      shared_.value_ring.release(value_);
+  /// Releases the tiles of the other consumer's task.
+  __device__ __forceinline__ void skip(int key, int key_end) {
+#pragma unroll 1
+    for (; key < key_end; key += kKeys) {
+      shared_.k_pipeline.wait_until_full(k_state_);
+      shared_.k_pipeline.release(k_state_);
+      shared_.v_pipeline.wait_until_full(v_state_);
+      shared_.v_pipeline.release(v_state_);
     }
   }
 
-  template <typename Ring>
-  static __device__ __forceinline__ void wait_for(const Ring& ring, typename Shared::Stage stage,
-                                                  bool is_gathered) {
-    ring.wait_until_filled(stage);
-    // Gathers are ordinary writes, which the tensor cores' own path to shared memory must be told of.
-    if (is_gathered) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  [[nodiscard]] __device__ const auto& q() const { return shared_.q[index_]; }
+  [[nodiscard]] __device__ const auto& k() const { return shared_.k[k_state_.stage]; }
+  [[nodiscard]] __device__ const auto& v() const { return shared_.v[v_state_.stage]; }
+
+  /// Unlike TMA, a gather writes through the generic proxy, so it needs a fence before wgmma reads the tile.
+  __device__ __forceinline__ void wait_for_k(bool is_gathered) const {
+    shared_.k_pipeline.wait_until_full(k_state_);
+    if (is_gathered) fence_async_proxy();
   }
 
-  template <int kPending, int kColumns>
-  __device__ __forceinline__ void end_scores(Fragment<kColumns>& scores, bool is_last) {
-    finish_product<kPending>(scores);
-    shared_.key_ring.release(key_);
-    if (is_last) shared_.query_rings[group_].release(query_);
+  __device__ __forceinline__ void wait_for_v(bool is_gathered) const {
+    shared_.v_pipeline.wait_until_full(v_state_);
+    if (is_gathered) fence_async_proxy();
   }
 
-  __device__ __forceinline__ void end_sums(Fragment<kDim>& sums) {
-    finish_product<0>(sums);
-    shared_.value_ring.release(value_);
+  /// kLater products were issued after this one, and may go on running.
+  template <int kLater, int kColumns>
+  __device__ __forceinline__ void finish_qk(Fragment<kColumns>& s, bool is_last_step) {
+    wgmma_wait<kLater>(s);
+    shared_.k_pipeline.release(k_state_);
+    if (is_last_step) shared_.q_pipelines[index_].release(q_state_);
   }
 
-  // On a wide task the warpgroups start their products in turn, so that one's softmax hides behind the
-  // other's.
-  __device__ void wait_for_turn() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerGroups * kGroupThreads) : "memory");
-  }
-  __device__ void pass_turn() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerGroups * kGroupThreads) : "memory");
+  __device__ __forceinline__ void finish_pv(Fragment<kVDim>& o) {
+    wgmma_wait<0>(o);
+    shared_.v_pipeline.release(v_state_);
   }
 
   const Run& run_;
   Shared& shared_;
-  int group_;
-  Cursor<1> query_;
-  typename Shared::Stage key_;
-  typename Shared::Stage value_;
+  int index_;
+  PipelineState<1> q_state_;
+  typename Shared::KvState k_state_;
+  typename Shared::KvState v_state_;
 };
 
 }  // namespace cascadekv::cuda::hopper

@@ -1,12 +1,14 @@
-// Asynchronous warpgroup matrix products over SharedTiles.
+// The two products of attention as wgmma: asynchronous matrix products of a warpgroup, over SharedTiles.
 #pragma once
 
-#include "backends/cuda/device/online_softmax.cuh"
+#include "backends/cuda/device/fragment.cuh"
 #include "backends/cuda/device/shared_tile.cuh"
+#include "backends/cuda/hopper/traits.h"
 
 namespace cascadekv::cuda::hopper {
 
-/// Tells the tensor cores where a swizzled operand starts. Groups of eight rows are 1024 bytes apart.
+/// A wgmma matrix descriptor, which says where a swizzled operand starts. Groups of eight rows are 1024 bytes
+/// apart.
 class Descriptor {
  public:
   template <int kRows, int kDim>
@@ -82,85 +84,82 @@ __device__ __forceinline__ void multiply_registers(float* sums, const uint32_t* 
 #undef CASCADEKV_SUMS_16
 #undef CASCADEKV_SUMS_4
 
-/// Keeps the compiler from moving uses of registers that a product is about to use, or has just finished
-/// with.
+/// Keeps the compiler from moving any use of these registers across this point, into a running wgmma.
 template <int kColumns>
-__device__ __forceinline__ void pin(Fragment<kColumns>& fragment) {
+__device__ __forceinline__ void fence_registers(Fragment<kColumns>& fragment) {
 #pragma unroll
   for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
 }
 
 template <int kColumns>
-__device__ __forceinline__ void pin(PackedFragment<kColumns>& fragment) {
+__device__ __forceinline__ void fence_registers(PackedFragment<kColumns>& fragment) {
 #pragma unroll
   for (uint32_t& pair : fragment.pairs) asm volatile("" : "+r"(pair)::"memory");
 }
 
-__device__ __forceinline__ void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_product() {
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits until no more than the last kPending products are running. `result` is that of the one that ends.
+/// Waits for all but the last kPending committed groups. `result` is that of the group that ends.
 template <int kPending, int kColumns>
-__device__ __forceinline__ void finish_product(Fragment<kColumns>& result) {
+__device__ __forceinline__ void wgmma_wait(Fragment<kColumns>& result) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(result);
+  fence_registers(result);
 }
 
-/// Starts scores = queries x the transpose of the first kKeys keys.
-template <DType kDType, int kKeys, int kTileKeys, int kDim>
-__device__ __forceinline__ void start_scores(Fragment<kKeys>& scores,
-                                             const SharedTile<kGroupRows, kDim>& queries,
-                                             const SharedTile<kTileKeys, kDim>& keys) {
-  const Descriptor left(queries);
-  const Descriptor right(keys);
-  begin_product();
-  multiply_shared<kDType, kKeys, false>(scores.values, left.at(0), right.at(0));
+/// Starts S = Q K^T, for the tile's first kKeys keys.
+template <DType kDType, int kKeys, int kTileKeys, int kQkDim>
+__device__ __forceinline__ void issue_qk(Fragment<kKeys>& s, const SharedTile<kConsumerRows, kQkDim>& q,
+                                         const SharedTile<kTileKeys, kQkDim>& k) {
+  const Descriptor left(q);
+  const Descriptor right(k);
+  wgmma_fence();
+  multiply_shared<kDType, kKeys, false>(s.values, left.at(0), right.at(0));
 #pragma unroll
-  for (int channel = 16; channel < kDim; channel += 16) {
-    const int panel = channel / keys.kPanelChannels;
-    const int within = channel % keys.kPanelChannels * 2;
-    multiply_shared<kDType, kKeys, true>(scores.values, left.at(panel * queries.kPanelBytes + within),
-                                         right.at(panel * keys.kPanelBytes + within));
+  for (int channel = 16; channel < kQkDim; channel += 16) {
+    const int panel = channel / k.kPanelChannels;
+    const int within = channel % k.kPanelChannels * 2;
+    multiply_shared<kDType, kKeys, true>(s.values, left.at(panel * q.kPanelBytes + within),
+                                         right.at(panel * k.kPanelBytes + within));
   }
-  commit_product();
+  wgmma_commit();
 }
 
-/// The part of sums += weights x values that comes from the 16 keys at `key`.
-template <DType kDType, int kKeys, int kDim>
-__device__ __forceinline__ void add_values(Fragment<kDim>& sums, const PackedFragment<kKeys>& weights,
-                                           const SharedTile<kKeys, kDim>& values, int key) {
-  constexpr int kColumns = kDim < 128 ? kDim : 128;
-  const Descriptor right(values);
+/// The part of O += P V that comes from the subtile at `key`.
+template <DType kDType, int kKeys, int kVDim>
+__device__ __forceinline__ void issue_pv_subtile(Fragment<kVDim>& o, const PackedFragment<kKeys>& p,
+                                                 const SharedTile<kKeys, kVDim>& v, int key) {
+  constexpr int kColumns = kVDim < 128 ? kVDim : 128;
+  const Descriptor right(v);
 #pragma unroll
-  for (int channel = 0; channel < kDim; channel += kColumns) {
-    const int offset = channel / values.kPanelChannels * values.kPanelBytes + key * values.kRowBytes;
-    multiply_registers<kDType, kColumns>(sums.values + channel / 2, weights.pairs + key / 4,
-                                         right.at(offset));
+  for (int channel = 0; channel < kVDim; channel += kColumns) {
+    const int offset = channel / v.kPanelChannels * v.kPanelBytes + key * v.kRowBytes;
+    multiply_registers<kDType, kColumns>(o.values + channel / 2, p.pairs + key / 4, right.at(offset));
   }
 }
 
-/// Starts sums += weights x values over the first `live_keys`, rounded up to 16. Fewer than all of them make
-/// several products, since no branch may stand inside one.
-template <DType kDType, int kKeys, int kDim>
-__device__ __forceinline__ void start_sums(Fragment<kDim>& sums, PackedFragment<kKeys>& weights,
-                                           const SharedTile<kKeys, kDim>& values, int live_keys) {
-  pin(sums);
-  pin(weights);
-  if (live_keys > kKeys - 16) {
-    begin_product();
+/// Starts O += P V, over the subtiles that hold the first `live_keys`. Less than a whole tile is committed
+/// subtile by subtile, since a branch inside a group would make the compiler serialize every wgmma.
+template <DType kDType, int kKeys, int kVDim>
+__device__ __forceinline__ void issue_pv(Fragment<kVDim>& o, PackedFragment<kKeys>& p,
+                                         const SharedTile<kKeys, kVDim>& v, int live_keys) {
+  fence_registers(o);
+  fence_registers(p);
+  if (live_keys > kKeys - kSubtileKeys) {
+    wgmma_fence();
 #pragma unroll
-    for (int key = 0; key < kKeys; key += 16) add_values<kDType>(sums, weights, values, key);
-    commit_product();
+    for (int key = 0; key < kKeys; key += kSubtileKeys) issue_pv_subtile<kDType>(o, p, v, key);
+    wgmma_commit();
     return;
   }
 #pragma unroll
-  for (int key = 0; key < kKeys - 16; key += 16) {
+  for (int key = 0; key < kKeys - kSubtileKeys; key += kSubtileKeys) {
     if (key > 0 && key >= live_keys) break;
-    begin_product();
-    add_values<kDType>(sums, weights, values, key);
-    commit_product();
+    wgmma_fence();
+    issue_pv_subtile<kDType>(o, p, v, key);
+    wgmma_commit();
   }
 }
 

@@ -1,20 +1,21 @@
 // Attention in plain float32 arithmetic, for any dtype, dim, layout and alignment. A block takes 16 rows of a
-// task. A lane owns one key while scoring, and four channels of every 128 while adding values.
+// task. A lane owns one key in Q K^T, and four channels of every 128 in P V.
+#include "backends/cuda/device/carry.cuh"
+#include "backends/cuda/device/epilogue.cuh"
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/device/rows.cuh"
+#include "backends/cuda/device/logits.cuh"
+#include "backends/cuda/kernels/general_traits.h"
 
 namespace cascadekv::cuda::general {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kWarpRows = kTileRows / kWarps;
-constexpr int kChunk = 4 * kWarpSize;  // Channels staged at a time.
-constexpr int kMaxChunks = kMaxHeadDim / kChunk;
-constexpr int kPitch = kChunk + 4;  // Lanes that read different keys hit different banks.
-static_assert(kKeysPerStep == kWarpSize);
+constexpr int kMaxChunks = ceil_div(kMaxHeadDim, kChunkChannels);
+constexpr int kPitch = kChunkChannels + 4;  // Lanes that read different keys hit different banks.
+static_assert(kKeysPerStep == kWarpSize && kChunkChannels == 4 * kWarpSize);
+static_assert(kWarpRows == 4, "a Quad of the carry has one sum for each row");
 
 constexpr int shared_bytes(int chunks) {
-  return (kKeysPerStep * kPitch + kTileRows * chunks * kChunk) * sizeof(float);
+  return (kKeysPerStep * kPitch + kTileRows * chunks * kChunkChannels) * sizeof(float);
 }
 
 template <typename Combine>
@@ -26,7 +27,7 @@ __device__ float across_warp(float value, Combine combine) {
   return value;
 }
 
-/// The block widens one chunk of a step's keys into `staged` [keys, kPitch]. Lane i knows where key i is.
+/// The block widens one chunk of a step's K or V into `staged` [keys, kPitch]. Lane i knows where key i is.
 template <DType kDType>
 __device__ void stage(float* staged, const PagesView& pages, Place place, int kv_head, int first_channel,
                       int dim) {
@@ -59,25 +60,25 @@ __device__ void stage(float* staged, const PagesView& pages, Place place, int kv
   __syncthreads();
 }
 
-/// The running softmax of one row. Its total is of this lane's keys only.
+/// The online softmax of one row. Each lane has one key of a step.
 struct RowState {
   Row row;
-  float peak = -kInfinity;
-  float total = 0;
-  float decay = 0;
+  float row_max = -kInfinity;
+  float row_sum = 0;  // Of this lane's keys only.
+  float rescale = 0;  // Brings the sums of the earlier steps to the latest row_max.
 
-  __device__ float weigh(const AttendArguments& arguments, float score, int key) {
-    const ScoreEditor editor(arguments, row);
-    if (arguments.softcap != 0) score = editor.capped(score);
-    const bool is_visible = key >= row.query.visible_begin && key < row.query.visible_end;
-    if (editor.masks_before(key + 1)) editor.with_mask([&](auto masked) { score = masked(score, key); });
-    if (!is_visible) score = -kInfinity;
+  /// Returns the key's weight, exp(logit - row_max).
+  __device__ float exponentiate(const AttendArguments& arguments, float logit, int key) {
+    if (arguments.softcap != 0) logit = SoftCap(arguments.softcap).apply(logit);
+    const MaskRow mask(arguments, row);
+    if (mask.begins_before(key + 1)) mask.visit([&](auto masked) { logit = masked(logit, key); });
+    if (key < row.query.visible_begin || key >= row.query.visible_end) logit = -kInfinity;
 
-    const float previous = peak;
-    peak = fmaxf(peak, across_warp(score, [](float a, float b) { return fmaxf(a, b); }));
-    decay = fast_exp2((previous - shift_for(peak)) * kLog2E);
-    const float weight = fast_exp2((score - shift_for(peak)) * kLog2E);
-    total = fmaf(total, decay, weight);
+    const float previous = row_max;
+    row_max = fmaxf(row_max, across_warp(logit, [](float a, float b) { return fmaxf(a, b); }));
+    rescale = fast_exp2((previous - shift_for(row_max)) * kLog2E);
+    const float weight = fast_exp2((logit - shift_for(row_max)) * kLog2E);
+    row_sum = fmaf(row_sum, rescale, weight);
     return weight;
   }
 };
@@ -90,7 +91,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
   float* staged = reinterpret_cast<float*>(memory);
-  float* queries = staged + kKeysPerStep * kPitch + warp * kWarpRows * kChunks * kChunk;  // This warp's.
+  float* queries =
+      staged + kKeysPerStep * kPitch + warp * kWarpRows * kChunks * kChunkChannels;  // This warp's.
 
   RowState states[kWarpRows];
 #pragma unroll
@@ -99,8 +101,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
         row_of(run.schedule, task, blockIdx.y * kTileRows + index * kWarps + warp);
     if (row.is_padding()) continue;
     const int64_t offset = arguments.q.offset(row.query.row, row.head);
-    for (int channel = lane; channel < kChunks * kChunk; channel += kWarpSize) {
-      queries[index * kChunks * kChunk + channel] =
+    for (int channel = lane; channel < kChunks * kChunkChannels; channel += kWarpSize) {
+      queries[index * kChunks * kChunkChannels + channel] =
           channel < cache.qk_dim ? load_float(arguments.q.data, arguments.q.dtype, offset + channel) : 0.0F;
     }
   }
@@ -112,29 +114,43 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   };
 
   const float scale = arguments.scale * cache.k_scale[task.slice.kv_head];
-  float sums[kWarpRows][kChunks][4] = {};
+  float sums[4 * kChunks * kWarpRows] = {};  // [channels, rows]
+  Spans<kSpanKeys, kKeysPerStep> spans(task.item.key_begin, task.item.key_end);
+  Carry<4 * kChunks * kWarpRows> carry;
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kKeysPerStep) {
+    spans.before_step(first_key, [&](SpanEnd end) {
+      Quad row_sums;
+      Quad offsets;
+#pragma unroll
+      for (int index = 0; index < kWarpRows; ++index) {
+        row_sums.items[index] = states[index].row_sum;
+        offsets.items[index] = -states[index].row_max * kLog2E;
+      }
+      carry.exchange(sums, row_sums, offsets, end);
+#pragma unroll
+      for (int index = 0; index < kWarpRows; ++index) states[index].row_sum = row_sums.items[index];
+    });
     const Place place = place_of(run.schedule, task.item, first_key + lane);
     float weights[kWarpRows] = {};
-    for (int first = 0; first < cache.qk_dim; first += kChunk) {
+    for (int first = 0; first < cache.qk_dim; first += kChunkChannels) {
       stage<kDType>(staged, cache.k, place, task.slice.kv_head, first, cache.qk_dim);
-      for (int channel = 0; channel < min(kChunk, cache.qk_dim - first); channel += 4) {
+      for (int channel = 0; channel < min(kChunkChannels, cache.qk_dim - first); channel += 4) {
         const float4 k = *reinterpret_cast<const float4*>(staged + lane * kPitch + channel);
         for_each_row([&](int index) {
           const float4 q =
-              *reinterpret_cast<const float4*>(queries + index * kChunks * kChunk + first + channel);
+              *reinterpret_cast<const float4*>(queries + index * kChunks * kChunkChannels + first + channel);
           weights[index] += fmaf(q.x, k.x, q.y * k.y) + fmaf(q.z, k.z, q.w * k.w);
         });
       }
     }
     for_each_row([&](int index) {
-      weights[index] = states[index].weigh(arguments, weights[index] * scale, first_key + lane);
+      weights[index] = states[index].exponentiate(arguments, weights[index] * scale, first_key + lane);
     });
 
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk * kChunk >= cache.qk_dim) break;
-      stage<kDType>(staged, cache.v, place, task.slice.kv_head, chunk * kChunk, cache.qk_dim);
+      if (chunk * kChunkChannels >= cache.v_dim) break;
+      stage<kDType>(staged, cache.v, place, task.slice.kv_head, chunk * kChunkChannels, cache.v_dim);
       float added[kWarpRows][4] = {};  // A step is summed apart, which keeps long sums accurate.
 #pragma unroll 4
       for (int key = 0; key < kKeysPerStep; ++key) {
@@ -148,24 +164,25 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
       for_each_row([&](int index) {
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
-          sums[index][chunk][part] = fmaf(sums[index][chunk][part], states[index].decay, added[index][part]);
+          float& sum = sums[(4 * chunk + part) * kWarpRows + index];
+          sum = fmaf(sum, states[index].rescale, added[index][part]);
         }
       });
     }
   }
 
+  const float v_scale = cache.v_scale[task.slice.kv_head];
   for_each_row([&](int index) {
     const RowState& state = states[index];
-    const float total = across_warp(state.total, [](float a, float b) { return a + b; });
+    const float row_sum = across_warp(state.row_sum, [](float a, float b) { return a + b; });
     const Target target =
-        target_of(run, task.item.split, state.row, shift_for(state.peak) * kLog2E, total, lane == 0);
+        target_of(run, task.item.split, state.row, shift_for(state.row_max) * kLog2E, row_sum, lane == 0);
 #pragma unroll
     for (int part = 0; part < 4 * kChunks; ++part) {
-      const int channel = part / 4 * kChunk + 4 * lane + part % 4;
-      const float value[1] = {sums[index][part / 4][part % 4]};
-      if (channel < cache.qk_dim)
-        store_floats(target.data, target.dtype, target.offset + channel, value,
-                     target.factor * cache.v_scale[task.slice.kv_head]);
+      const int channel = part / 4 * kChunkChannels + 4 * lane + part % 4;
+      const float value[1] = {sums[part * kWarpRows + index] * target.factor};
+      if (channel < cache.v_dim)
+        store_floats(target.data, target.dtype, target.offset + channel, value, v_scale);
     }
   });
 }
@@ -179,28 +196,31 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_
 }
 
 template <DType kDType, int kChunks>
-void launch_with(const Run& run, int tile_rows, const Queue& queue) {
+std::string_view launch_with(const Run& run, int tile_rows, const Queue& queue) {
   constexpr int kShared = shared_bytes(kChunks);
   const dim3 grid(run.blocks(queue.card), tile_rows / kTileRows);
   launch<attend_kernel<kDType, kChunks>, kShared>(queue, {grid, kWarps * kWarpSize, kShared}, run);
+  static const std::string_view name =
+      variant_name(kDType, kChunks * kChunkChannels, kChunks * kChunkChannels, "all");
+  return name;
 }
 
 }  // namespace
 
 std::string_view attend(const Run& run, int tile_rows, const Queue& queue) {
+  const CacheView& cache = run.arguments.cache;
+  std::string_view variant;
   const auto launch_for = [&](auto dtype) {
-    if (run.arguments.cache.qk_dim <= kChunk) {
-      launch_with<dtype(), 1>(run, tile_rows, queue);
-    } else {
-      launch_with<dtype(), kMaxChunks>(run, tile_rows, queue);
-    }
+    variant = std::max(cache.qk_dim, cache.v_dim) <= kChunkChannels
+                  ? launch_with<dtype(), 1>(run, tile_rows, queue)
+                  : launch_with<dtype(), kMaxChunks>(run, tile_rows, queue);
   };
-  if (run.arguments.cache.dtype == DType::float8_e4m3fn) {
+  if (cache.dtype == DType::float8_e4m3fn) {
     launch_for(std::integral_constant<DType, DType::float8_e4m3fn>{});
   } else {
-    with_dtype(run.arguments.cache.dtype, launch_for);
+    with_dtype(cache.dtype, launch_for);
   }
-  return run.arguments.cache.qk_dim <= kChunk ? "dim128" : "dim512";
+  return variant;
 }
 
 }  // namespace cascadekv::cuda::general

@@ -45,16 +45,16 @@ __device__ RunningMerge<kWidth> merge_own_sets(const MergeArguments& arguments, 
 /// Leaves the merge of all the ways with threadIdx.y == 0.
 template <int kWidth>
 __device__ void combine_ways(RunningMerge<kWidth>& merged) {
-  __shared__ float peaks[kThreads];
+  __shared__ float maxima[kThreads];
   __shared__ float totals[kThreads];
   __shared__ Vector<float, kWidth> sums[kThreads];
   const int own = threadIdx.y * blockDim.x + threadIdx.x;
   const int end = blockDim.y * blockDim.x;
-  peaks[own] = merged.peak;
+  maxima[own] = merged.max_lse;
   __syncthreads();
-  float peak = -kInfinity;
-  for (int other = threadIdx.x; other < end; other += blockDim.x) peak = fmaxf(peak, peaks[other]);
-  merged.raise_peak(peak);
+  float max_lse = -kInfinity;
+  for (int other = threadIdx.x; other < end; other += blockDim.x) max_lse = fmaxf(max_lse, maxima[other]);
+  merged.raise_max(max_lse);
   totals[own] = merged.total;
 #pragma unroll
   for (int lane = 0; lane < kWidth; ++lane) sums[own].items[lane] = merged.sums[lane];
@@ -88,7 +88,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void merge_kernel(
     merged = merge_own_sets<kDType, kWidth, kBatch>(arguments, index, range, head, channel);
   if (blockDim.y > 1) combine_ways(merged);
   if (head >= arguments.heads || threadIdx.y != 0) return;
-  const Target target = final_target(arguments.result, range.row, head, shift_for(merged.peak),
+  const Target target = final_target(arguments.result, range.row, head, shift_for(merged.max_lse),
                                      range.is_valid ? merged.total : kNaN, channel == 0);
   store_floats(target.data, target.dtype, target.offset + channel, merged.sums, target.factor);
 }

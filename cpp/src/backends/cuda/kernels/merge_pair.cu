@@ -2,8 +2,8 @@
 #include <bit>
 
 #include "backends/cuda/alignment.h"
+#include "backends/cuda/device/epilogue.cuh"
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/device/rows.cuh"
 
 namespace cascadekv::cuda {
 namespace {

@@ -1,5 +1,5 @@
-// The merge that finishes a run. Its blocks are small enough to share a multiprocessor with an attention
-// block, so they are in place when that ends, and the next attention block can prepare while they work.
+// The split-KV merge that finishes a run. Its blocks are small enough to share an SM with an attention block.
+// So under PDL they are resident before that ends, and the next attention block starts while they work.
 #include "backends/cuda/alignment.h"
 #include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/device/running_merge.cuh"
@@ -24,7 +24,7 @@ __device__ __forceinline__ RunningMerge<kWidth> merge_slots(const MergeArguments
   const float* next_lse =
       static_cast<const float*>(arguments.lse.data) + int64_t{first} * arguments.heads + head;
   RunningMerge<kWidth> merged;
-  // Keeps the compiler from putting this off until after the wait, or giving each set's offset registers.
+  // Keeps the compiler from computing the addresses after the PDL wait, or holding one for each set.
   const auto pin_cursor = [&] { asm volatile("" : "+l"(next_lse), "+l"(next_values), "+r"(count)); };
   pin_cursor();
   wait_for_earlier_kernels();
@@ -52,11 +52,11 @@ __device__ __forceinline__ RunningMerge<kWidth> merge_slots(const MergeArguments
 /// Leaves the merge of a warp's ways in all of its lanes.
 template <int kWidth>
 __device__ __forceinline__ void combine_ways(RunningMerge<kWidth>& merged, int across) {
-  float peak = merged.peak;
+  float max_lse = merged.max_lse;
   for (int distance = across; distance < kWarpSize; distance *= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, distance));
+    max_lse = fmaxf(max_lse, __shfl_xor_sync(kAllLanes, max_lse, distance));
   }
-  merged.raise_peak(peak);
+  merged.raise_max(max_lse);
   for (int distance = across; distance < kWarpSize; distance *= 2) {
     merged.total += __shfl_xor_sync(kAllLanes, merged.total, distance);
 #pragma unroll
@@ -84,10 +84,10 @@ __global__ __maxnreg__(kRegisters) void merge_kernel(const __grid_constant__ Mer
     if (ways > 1) combine_ways(merged, across);
     if (head >= arguments.heads || way != 0) continue;
     const Target target =
-        final_target(arguments.result, row.row, head, shift_for(merged.peak), merged.total, channel == 0);
+        final_target(arguments.result, row.row, head, shift_for(merged.max_lse), merged.total, channel == 0);
     store_floats(target.data, target.dtype, target.offset + channel, merged.sums, target.factor);
   }
-  wait_for_earlier_kernels();  // The next kernel waits for this one alone, even if it had no row.
+  wait_for_earlier_kernels();  // Even with no row: under PDL, the next kernel waits only for this one.
 }
 
 template <int kWidth>

@@ -1,4 +1,4 @@
-// Describes a cache to the tensor copy engine.
+// Describes a KV cache to TMA, the tensor memory accelerator.
 #pragma once
 
 #include <cuda.h>
@@ -8,13 +8,13 @@
 namespace cascadekv::cuda::hopper {
 
 /// A box is 64 channels of `box_rows` consecutive slots of one page and head.
-struct PageMaps {
+struct TensorMaps {
   CUtensorMap k;
   CUtensorMap v;
-  int box_rows;  ///< 0 if the engine cannot address this cache, whose rows are then gathered one by one.
+  int box_rows;  ///< 0 if TMA cannot address this cache, whose rows are then gathered one by one.
 };
 
 /// No box may cross a page, which `has_one_page_items` ensures for any page size.
-PageMaps map_pages(const CacheView& cache, bool has_one_page_items);
+TensorMaps tensor_maps_of(const CacheView& cache, bool has_one_page_items);
 
 }  // namespace cascadekv::cuda::hopper

@@ -1,26 +1,27 @@
-#include "backends/cuda/hopper/page_maps.h"
+#include "backends/cuda/hopper/tensor_maps.h"
 
 #include <array>
 
-#include "backends/cuda/launchers.h"
+#include "backends/cuda/hopper/traits.h"
+#include "backends/cuda/runtime.h"
 
 namespace cascadekv::cuda::hopper {
 namespace {
 
-/// One swizzle pattern.
+/// The 128-byte swizzle repeats every 8 rows.
 constexpr int kFewestBoxRows = 8;
 
-bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int box_rows) {
+bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int dim, int box_rows) {
   static const auto encode_tiled =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const std::array<int64_t, 3> counts{cache.page_size, cache.kv_heads, cache.pages};
   const std::array<int64_t, 3> steps{pages.slot_stride, pages.head_stride, pages.page_stride};
-  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(cache.qk_dim)};
+  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(dim)};
   std::array<cuuint64_t, 3> byte_strides{};
   for (size_t axis = 0; axis < counts.size(); ++axis) {
     if (counts[axis] > 1 && steps[axis] <= 0) return false;
     sizes[axis + 1] = counts[axis];
-    byte_strides[axis] = 2 * (counts[axis] > 1 ? steps[axis] : cache.qk_dim);
+    byte_strides[axis] = 2 * (counts[axis] > 1 ? steps[axis] : dim);
   }
   const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
@@ -32,13 +33,13 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
 
 }  // namespace
 
-PageMaps map_pages(const CacheView& cache, bool has_one_page_items) {
-  PageMaps maps{};
-  const int box_rows = cache.page_size % kKeyAlignment == kFewestBoxRows ? kFewestBoxRows : kKeyAlignment;
+TensorMaps tensor_maps_of(const CacheView& cache, bool has_one_page_items) {
+  TensorMaps maps{};
+  const int box_rows = cache.page_size % kSubtileKeys == kFewestBoxRows ? kFewestBoxRows : kSubtileKeys;
   const bool has_whole_boxes =
       cache.page_size % box_rows == 0 || (has_one_page_items && cache.page_size > box_rows);
-  if (has_whole_boxes && encode(maps.k, cache, cache.k, box_rows) &&
-      encode(maps.v, cache, cache.v, box_rows)) {
+  if (has_whole_boxes && encode(maps.k, cache, cache.k, cache.qk_dim, box_rows) &&
+      encode(maps.v, cache, cache.v, cache.v_dim, box_rows)) {
     maps.box_rows = box_rows;
   }
   return maps;

@@ -1,0 +1,115 @@
+// Keeps the sums over any number of keys accurate.
+//
+// Each key that is added to a float32 accumulator loses a little, in proportion to the accumulator's size,
+// and tensor cores truncate, so their losses never cancel. A kernel therefore accumulates only a span of some
+// thousand keys at a time. After each span it moves its accumulators into a carry in local memory, and before
+// its last step it takes the carry back. A work item of one span never touches the carry.
+#pragma once
+
+#include "backends/cuda/device/elements.cuh"
+
+namespace cascadekv::cuda {
+
+/// Which of an item's spans has ended.
+struct SpanEnd {
+  bool is_first;
+  bool is_last;
+};
+
+/// Counts spans from the item's own first key, so that a result does not depend on the rest of the batch.
+template <int kSpanKeys, int kStepKeys>
+class Spans {
+ public:
+  __device__ Spans(int first_key, int key_end) : key_end_(key_end), span_end_(first_key + kSpanKeys) {}
+
+  /// Comes before the step at `key`, and calls carry(SpanEnd) if a span has ended.
+  template <typename Action>
+  __device__ __forceinline__ void before_step(int key, Action carry) {
+    if (key < span_end_) [[likely]] {
+      return;
+    }
+    const bool is_last = key + kStepKeys >= key_end_;
+    if (is_first_ && is_last) return;
+    carry(SpanEnd{is_first_, is_last});
+    is_first_ = false;
+    span_end_ = min(key + kSpanKeys, key_end_ - kStepKeys);
+  }
+
+ private:
+  int key_end_;
+  int span_end_;
+  bool is_first_ = true;
+};
+
+/// Four accumulators, or one number for the row of each.
+using Quad = Vector<float, 4>;
+
+/// What one thread has summed over the earlier spans, for its kCount accumulators and its row sums. It is
+/// indexed at run time, which puts it in local memory, along with any object that has it as a member.
+template <int kCount>
+class Carry {
+ public:
+  /// Accumulator i and row sum i % 4 add up weights 2^(logit + offsets[i % 4]).
+  __device__ __forceinline__ void exchange(float (&accumulators)[kCount], Quad& row_sums, Quad offsets,
+                                           SpanEnd end) {
+    Quad factors;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const float offset = offsets.items[lane];
+      const float earlier = end.is_first ? offset : offsets_.items[lane];
+      factors.items[lane] = offset == earlier ? 1.0F : fast_exp2(offset - earlier);
+    }
+    offsets_ = offsets;
+    add(row_sums_, row_sums, factors, end);
+    // The accumulators pass through local memory as well. Adding in their registers would need unrolled
+    // code, and so many spare registers that the main loop would spill.
+#pragma unroll
+    for (int first = 0; first < kQuads; first += kBatch) {
+#pragma unroll
+      for (int index = 0; index < 4 * kBatch; ++index)
+        batch_[index / 4].items[index % 4] = accumulators[4 * first + index];
+#pragma unroll 1
+      for (int quad = 0; quad < kBatch; quad += kInFlight) add_several(first + quad, quad, factors, end);
+#pragma unroll
+      for (int index = 0; index < 4 * kBatch; ++index)
+        accumulators[4 * first + index] = batch_[index / 4].items[index % 4];
+    }
+  }
+
+ private:
+  static constexpr int kQuads = kCount / 4;
+  /// Keeps a thread's stack under the 1 KB that CUDA reserves by default.
+  static constexpr int kBatch = kQuads < 16 ? kQuads : 16;
+  static constexpr int kInFlight = kQuads > 4 ? 4 : 2;
+
+  /// Kahan summation: the accumulator restarts from the addition's rounding error, so nothing is lost however
+  /// many spans there are. After the last span it gets the whole sum instead.
+  static __device__ __forceinline__ void add(Quad& carry, Quad& accumulators, Quad factors, SpanEnd end) {
+    const float moved = end.is_last ? 0.0F : 1.0F;
+    Quad sums{};
+    if (!end.is_first) sums = carry;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const float earlier = __fmul_rn(sums.items[lane], factors.items[lane]);
+      sums.items[lane] = earlier + accumulators.items[lane];
+      accumulators.items[lane] += fmaf(-moved, sums.items[lane], earlier);
+    }
+    carry = sums;
+  }
+
+  __device__ __forceinline__ void add_several(int carried, int batched, Quad factors, SpanEnd end) {
+#pragma unroll
+    for (int quad = 0; quad < kInFlight; ++quad) {
+      Quad accumulators = batch_[batched + quad];
+      add(sums_[carried + quad], accumulators, factors, end);
+      batch_[batched + quad] = accumulators;
+    }
+  }
+
+  Quad sums_[kQuads];
+  Quad row_sums_;
+  Quad offsets_;  // Those that the sums are scaled by.
+  Quad batch_[kBatch];
+};
+
+}  // namespace cascadekv::cuda

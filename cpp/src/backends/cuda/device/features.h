@@ -1,0 +1,40 @@
+// The optional parts of a tensor-core kernel. A variant is compiled with only those that it serves.
+#pragma once
+
+#include <cstdint>
+
+#include "contract/arguments.h"
+
+namespace cascadekv::cuda {
+
+enum class Features : std::uint8_t {
+  none = 0,
+  scales = 1,  ///< A float8 cache's scales, and a softmax scale that is not foldable.
+  softcap = 2,
+  large_softcap = 4,  ///< One above kLargeSoftcap, which needs a slower tanh.
+  mask = 8,
+  all = 15,
+};
+
+inline constexpr float kLargeSoftcap = 128;
+
+constexpr bool includes(Features features, Features wanted) {
+  return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(features)) == 0;
+}
+
+/// Whether a softmax scale can be applied last, inside the exponent: exp2(scale * log2(e) * q.k + offset).
+/// It must keep the order of the scores, and must not overflow or underflow when multiplied by log2(e).
+constexpr bool is_foldable(float scale) { return scale >= 0x1p-100F && scale <= 0x1p100F; }
+
+inline Features features_of(const AttendArguments& arguments) {
+  const auto bit = [](bool is_needed, Features feature) {
+    return is_needed ? static_cast<unsigned>(feature) : 0U;
+  };
+  const bool is_float8 = arguments.cache.dtype == DType::float8_e4m3fn;
+  return static_cast<Features>(bit(is_float8 || !is_foldable(arguments.scale), Features::scales) |
+                               bit(arguments.softcap != 0, Features::softcap) |
+                               bit(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
+                               bit(arguments.mask.data != nullptr, Features::mask));
+}
+
+}  // namespace cascadekv::cuda

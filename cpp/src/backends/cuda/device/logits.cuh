@@ -1,0 +1,72 @@
+// The soft cap and the mask, which apply in that order to logits in natural units.
+#pragma once
+
+#include "backends/cuda/device/rows.cuh"
+#include "contract/softmax.h"
+
+namespace cascadekv::cuda {
+
+class SoftCap {
+ public:
+  /// Not __fdividef, which returns 0 for a divisor past 2^126. The inverse of such a cap is subnormal, but
+  /// still has 21 bits.
+  __device__ explicit SoftCap(float cap) : cap_(cap), inverse_(1.0F / cap) {}
+
+  [[nodiscard]] __device__ float apply(float logit) const { return cap_ * tanhf(logit * inverse_); }
+
+  /// By tanh(x) = 1 - 2 / (e^2x + 1), in a third of the instructions. The error is up to 2^-21 of the cap,
+  /// however small the logit is, so the cap must be at most kLargeSoftcap.
+  [[nodiscard]] __device__ float apply_quickly(float logit) const {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fast_exp2(logit * (2 * kLog2E * inverse_)) + 1));
+    return fmaf(-2 * cap_, inverse, cap_);
+  }
+
+ private:
+  float cap_;
+  float inverse_;
+};
+
+/// One row of the mask, which covers the last keys of the row's request. With no mask, it covers no key.
+class MaskRow {
+ public:
+  __device__ MaskRow(const AttendArguments& arguments, const Row& row) : mask_(arguments.mask) {
+    if (mask_.data == nullptr || row.is_padding()) return;
+    const int64_t first_key = row.query.request_end - arguments.mask_columns;
+    key_begin_ = static_cast<int32_t>(max(first_key, int64_t{0}));
+    key_end_ = row.query.request_end;
+    key_zero_ = mask_.offset(row.query.row, row.head) - first_key;
+  }
+
+  [[nodiscard]] __device__ bool begins_before(int key) const { return key_begin_ < key; }
+
+  /// Branches on the mask's dtype once, and calls action(masked), where masked(logit, key) is the new logit.
+  template <typename Action>
+  __device__ __forceinline__ void visit(Action action) const {
+    const auto call = [&](const auto* mask, auto apply) {
+      action([&, row = mask + key_zero_](float logit, int key) {
+        return key < key_begin_ || key >= key_end_ ? logit : apply(logit, row[key]);
+      });
+    };
+    if (mask_.dtype == DType::boolean) {
+      call(static_cast<const std::uint8_t*>(mask_.data),
+           [](float logit, std::uint8_t is_visible) { return is_visible != 0 ? logit : -kInfinity; });
+    } else if (mask_.dtype == DType::float32) {
+      call(static_cast<const float*>(mask_.data),
+           [](float logit, float bias) { return add_bias(logit, bias); });
+    } else {
+      call(static_cast<const std::uint16_t*>(mask_.data), [&](float logit, std::uint16_t bits) {
+        return add_bias(logit, mask_.dtype == DType::float16 ? __half2float(__ushort_as_half(bits))
+                                                             : __uint_as_float(bits << 16));
+      });
+    }
+  }
+
+ private:
+  const RowsView& mask_;
+  int32_t key_begin_ = INT32_MAX;
+  int32_t key_end_ = 0;
+  int64_t key_zero_ = 0;  // The offset in the mask that key 0 would have.
+};
+
+}  // namespace cascadekv::cuda

@@ -1,0 +1,102 @@
+// The producer warpgroup for K and V that TMA cannot load: pages of an odd size, or float8.
+#pragma once
+
+#include "backends/cuda/device/launch.cuh"
+#include "backends/cuda/hopper/shared_storage.cuh"
+
+namespace cascadekv::cuda::hopper {
+
+/// One warp, which gathers a quarter of each step's keys by cp.async. If they are all past the item, it
+/// leaves their rows stale. float8 lands in a staging buffer, and is widened into its tile some steps later.
+template <typename Traits>
+class GatherProducer {
+  using Shared = SharedStorage<Traits>;
+  static constexpr bool kWidens = Traits::kPath == KvPath::float8;
+  static constexpr int kWarpKeys = Traits::kKeys / kWarpgroupWarps;
+  /// They are used in the order in which consumers need them: a step's K, then its V.
+  static constexpr int kStagingBuffers = 2 * Traits::kStagedSteps;
+
+ public:
+  __device__ GatherProducer(const Run& run, Shared& shared, int warp)
+      : run_(run), shared_(shared), warp_(warp) {}
+
+  __device__ __forceinline__ void run_tasks() {
+    const CacheView& cache = run_.arguments.cache;
+    Place next{};
+    shared_.for_each_step(warp_ == 0, [&](const Assignment& assignment, int first_key) {
+      const WorkItem& item = assignment.task.item;
+      const int own_key = first_key + warp_ * kWarpKeys + threadIdx.x % kWarpKeys;
+      const Place place = first_key == assignment.first_key() ? place_of(run_.schedule, item, own_key) : next;
+      next = place_of(run_.schedule, item, own_key + Traits::kKeys);
+      const bool has_keys = first_key + warp_ * kWarpKeys < item.key_end;
+      wait_for_earlier_kernels();
+#pragma unroll 1
+      for (int is_v = 0; is_v < 2; ++is_v) {
+        load(is_v ? cache.v : cache.k, is_v ? cache.v_dim : cache.qk_dim, place,
+             assignment.task.slice.kv_head, has_keys);
+      }
+    });
+    if constexpr (kWidens) {
+      for (int buffer = 0; buffer < kStagingBuffers; ++buffer) {
+        widen_oldest();
+        commit(false, false);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load(const PagesView& pages, int dim, Place place, int kv_head,
+                                       bool has_keys) {
+    if constexpr (kWidens) {
+      widen_oldest();
+      if (has_keys) shared_.staged[oldest_][warp_].fetch(kv_source<std::uint8_t>(pages, place, kv_head), dim);
+      commit(true, has_keys);
+    } else {
+      fill_next_tile([&](auto& tile, MBarrier& full) {
+        if (has_keys) tile.template gather<kWarpKeys>(first_row(), kv_source(pages, place, kv_head), dim);
+        full.arrive_after_copies();
+      });
+    }
+  }
+
+  [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpKeys; }
+
+  template <typename Fill>
+  __device__ __forceinline__ void fill_next_tile(Fill fill) {
+    auto& pipeline = is_v_next_ ? shared_.v_pipeline : shared_.k_pipeline;
+    pipeline.wait_until_empty(state_);
+    fill((is_v_next_ ? shared_.v : shared_.k)[state_.stage], pipeline.full[state_.stage]);
+    if (is_v_next_) state_.advance();
+    is_v_next_ = !is_v_next_;
+  }
+
+  __device__ __forceinline__ void widen_oldest() {
+    if ((pending_ >> oldest_ & 1) == 0) return;
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStagingBuffers - 1) : "memory");
+    fill_next_tile([&](auto& tile, MBarrier& full) {
+      if (with_keys_ >> oldest_ & 1) {
+        shared_.staged[oldest_][warp_].template widen<Traits::kDType>(tile, first_row());
+      }
+      full.arrive();
+    });
+  }
+
+  /// Makes the staging buffer that was just fetched into the newest.
+  __device__ __forceinline__ void commit(bool is_pending, bool has_keys) {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    pending_ = pending_ & ~(1 << oldest_) | is_pending << oldest_;
+    with_keys_ = with_keys_ & ~(1 << oldest_) | has_keys << oldest_;
+    oldest_ = (oldest_ + 1) % kStagingBuffers;
+  }
+
+  const Run& run_;
+  Shared& shared_;
+  int warp_;
+  typename Shared::KvState state_;
+  bool is_v_next_ = false;
+  unsigned oldest_ = 0;     // Of the staging buffers.
+  unsigned pending_ = 0;    // A bit for each buffer whose tile the consumers still expect,
+  unsigned with_keys_ = 0;  // and for each that holds keys of the item.
+};
+
+}  // namespace cascadekv::cuda::hopper
