@@ -189,6 +189,21 @@ TEST_P(Planner, NoOptionLiftsTheLimitOnAnItemsKeys) {
   });
 }
 
+TEST_P(Planner, ALongPrefillIsCutOnlyForAMachineWithALimit) {
+  constexpr int32_t kKeys = 1 << 19;
+  Scenario scenario = dense_scenario(kKeys, 2048);
+  scenario.options.num_splits = 1;
+  MachineModel limited = GetParam().model;
+  limited.max_item_keys = limited.key_step * 512;
+  for (const bool has_capacity : {false, true}) {
+    if (has_capacity) scenario.options.capacity = capacity_of(scenario);
+    EXPECT_EQ(plan(scenario).description.partial_states, 0);
+    const Planned planned = plan(scenario, kHeads, limited);
+    EXPECT_TRUE(keeps_items_within_limits(planned.schedule, limited));
+    EXPECT_EQ(planned.description.nodes.at(0).splits, ceil_div(kKeys, limited.max_item_keys));
+  }
+}
+
 TEST_P(Planner, StaggeredWindowsKeepTheirSharingWithFewPartialStates) {
   constexpr int32_t kRequests = 256;
   constexpr int32_t kPrefix = 8192;
@@ -226,7 +241,7 @@ TEST_P(Planner, AutomaticPlansHaveFewPartialStates) {
 TEST_P(Planner, ADeepCombIsSharedWithFewPartialStates) {
   constexpr int32_t kDepth = 2000;
   const Heads heads{8, 8, 128, 128, DType::float16, DType::float16};
-  for (const int32_t page_size : {2, 16}) {
+  for (const int32_t page_size : {16, 1024}) {
     Scenario scenario = comb(kDepth, page_size);
     for (const int32_t window : {kMaxCount, kDepth * page_size / 2}) {
       scenario.options.window = window;

@@ -9,17 +9,6 @@
 namespace cascadekv::planner {
 namespace {
 
-/// Rounding errors build up in a float32 running sum, so by default an item has at most this many keys.
-constexpr int32_t kKeysInOneSum = 1 << 15;
-
-/// A long prefill is allowed longer sums, or its partial states would outgrow its keys.
-MachineModel with_short_sums(MachineModel machine, int32_t rows, const Heads& heads) {
-  if (heads.is_invariant) return machine;
-  const int64_t keys = std::max<int64_t>(kKeysInOneSum, int64_t{2} * rows * heads.group());
-  machine.max_item_keys = static_cast<int32_t>(std::min<int64_t>(machine.max_item_keys, keys));
-  return machine;
-}
-
 std::vector<NodeDescription> describe_nodes(const Forest& forest, const Candidate& chosen) {
   std::vector<int32_t> splits(forest.nodes.size(), 0);  // The most of any of the node's tiles.
   for (const Piece& piece : chosen.splitting.pieces) {
@@ -87,22 +76,15 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
   PlanOptions used = options;
   if (heads.is_invariant) used.share = Share::off;
   const Forest forest = make_forest(batch, used);
-  const MachineModel limited = with_short_sums(machine, forest.requests.rows, heads);
-  if (!used.capacity) return schedule_forest(forest, used.share, used.num_splits, heads, limited);
+  if (!used.capacity) return schedule_forest(forest, used.share, used.num_splits, heads, machine);
 
   check_capacity(*used.capacity, batch, forest.requests);
-  if (!room) {
-    room = room_for(batch, used, forest.requests.page_size, Costs(machine, heads));
-    const int64_t cuts = used.capacity->table_entries * forest.requests.page_size / kKeysInOneSum;
-    room->slots = static_cast<int32_t>(std::min<int64_t>(room->slots + cuts, kMaxCount));
-    room->items = static_cast<int32_t>(std::min<int64_t>(room->items + cuts, kMaxCount / heads.q_heads));
-  }
-  std::optional<Planned> planned = schedule_within(*room, forest, used, heads, limited);
+  if (!room) room = room_for(batch, used, forest.requests.page_size, Costs(machine, heads));
+  std::optional<Planned> planned = schedule_within(*room, forest, used, heads, machine);
   if (!planned && used.share != Share::off) {
     used.share = Share::off;
-    planned = schedule_within(*room, make_forest(batch, used), used, heads, limited);
+    planned = schedule_within(*room, make_forest(batch, used), used, heads, machine);
   }
-  if (!planned) planned = schedule_within(*room, make_forest(batch, used), used, heads, machine);
   if (!planned) {
     throw ValueError(
         "the batch has more levels than the capacity has room for; make the plan from the deepest table");

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import steps
-from support.accuracy import same_bits
+from support.accuracy import expect_attention, same_bits
 from support.streams import capture, delay
 
 pytestmark = pytest.mark.also_on_vulkan
@@ -64,6 +64,20 @@ def test_a_forest_too_deep_for_the_room_is_not_shared(data):
     plan.update(step.table)
     assert plan.describe().bytes_read == plan.describe().bytes_read_unshared
     step.expect().check(run(plan, step))
+
+
+def test_the_longest_request_that_a_capacity_admits_is_accurate(data):
+    """Values near 1 do not cancel, so the rounding errors of a long sum add up."""
+    pages, rows = 32768, 2048 if data.device == "cuda" else 16
+    q, k = data.normal(rows, 1, 64), data.normal(pages, 16, 1, 64)
+    v = 1 + data.normal(pages, 16, 1, 64) / 16
+    table = steps.csr_table([range(pages)], [16 * pages], 16)
+    step = steps.Step(data, q, k, v, table, "NHD", {"q_lens": [rows]})
+    sample = slice(None, None, rows // 4)
+    expected = expect_attention(q[sample], k, v, table, q_lens=[4], unit_normal=False)
+    for options in ({}, {"num_splits": 1}, {"batch_invariant": True}):
+        result = run(step.plan(capacity=ck.Capacity(8, rows, pages), **options), step)
+        expected.check(tuple(part[sample] for part in result), str(options))
 
 
 @pytest.mark.default_kernels

@@ -134,8 +134,9 @@ def test_num_splits_is_more_only_where_a_sum_would_lose_accuracy(device, options
         heads = {"q_heads": 1, "kv_heads": 1, "head_dim": 64, "dtype": "float16"}
         return ck.plan(table, device=device, num_splits=1, **heads, **options).describe().nodes[0].splits
 
-    assert splits(2**15) == 1
-    assert options or splits(2**20) == 32
+    assert splits(2**20) == 1
+    # Only Vulkan's kernels limit the keys that they can sum within the bound.
+    assert (splits(2**29) > 1) == (device == "vulkan")
 
 
 def test_dead_entries_are_not_shared(data):
