@@ -10,7 +10,7 @@
 #   make test-matrices   the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
 #   make test-neon       the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
 #   make lint            ruff, clang-format, mypy, clang-tidy, the API reference, and with micromamba actionlint
-#   make docs            rewrites docs/reference.md from the docstrings
+#   make docs            rewrites _core.pyi from the bindings, and docs/reference.md from the docstrings
 #   make format          rewrites the sources in the project's style
 #   make bench           the benchmarks, into build/benchmarks
 #   make clean           removes the builds and the virtual environment
@@ -103,11 +103,14 @@ test-neon: build-tools neon-tools
 	cmake --build $(BUILD)/neon
 	ctest --test-dir $(BUILD)/neon --output-on-failure --no-tests=error --tests-regex small_cases
 
+STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet --module cascadekv._core --output-file
+
 lint: lint-tools install-dev $(if $(shell command -v micromamba),lint-workflows)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@echo clang-format-19 --dry-run; clang-format-19 --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
+	$(STUBGEN) $(BUILD)/_core.pyi && diff python/cascadekv/_core.pyi $(BUILD)/_core.pyi
 	$(BIN)/python tools/api_reference.py --check
 	$(BIN)/pre-commit validate-config .pre-commit-config.yaml
 	@run-clang-tidy-19 -p $(BUILD)/dev -j $(JOBS) -quiet -warnings-as-errors='*' $(filter %.cpp,$(NATIVE_SOURCES))
@@ -118,7 +121,8 @@ lint-workflows:
 	test -d $(ACTIONLINT) || micromamba create --yes --quiet --prefix $(ACTIONLINT) --channel conda-forge actionlint=1.7.12
 	$(ACTIONLINT)/bin/actionlint .github/workflows/*.yml
 
-docs: $(VENV)/.requirements
+docs: install-dev
+	$(STUBGEN) python/cascadekv/_core.pyi
 	$(BIN)/python tools/api_reference.py
 
 format: lint-tools $(VENV)/.requirements

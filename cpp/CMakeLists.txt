@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/api/*.cpp src/plan/*.cpp src/backends/cpu/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/api/*.cpp src/cache/*.cpp src/plan/*.cpp src/backends/cpu/*.cpp)
 add_library(cascadekv STATIC ${core_sources} src/backends/cpu/simd/portable.cpp)
 add_library(cascadekv::cascadekv ALIAS cascadekv)
 target_include_directories(cascadekv PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)

@@ -1,42 +1,42 @@
 // Plans and the one-shot attention calls.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "run_options.h"
 
 namespace cascadekv::python {
 namespace {
 
-using Integers = nb::ndarray<const std::int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using namespace nb::literals;
 
-/// (indptr, indices, lengths, page_size, requests). Only an explicit level has `requests`.
-using HostTable = std::tuple<Integers, Integers, Integers, nb::object, std::optional<Integers>>;
+/// A page table in host arrays. Only an explicit level has `requests`.
+struct HostTable {
+  Integers indptr;
+  Integers indices;
+  Integers lengths;
+  std::int64_t page_size;
+  std::optional<Integers> requests;
 
-std::span<const std::int32_t> span_of(const Integers& integers) { return {integers.data(), integers.size()}; }
+  [[nodiscard]] PageTable view() const {
+    return {span_of(indptr), span_of(indices), span_of(lengths), page_size};
+  }
+};
 
-/// A Batch with the arrays that it points into, from (tables, q_lens).
+/// A Batch with the arrays that it points into.
 class HostBatch {
  public:
-  HostBatch(const Context& context, const nb::tuple& packed)
-      : tables_(nb::cast<std::vector<HostTable>>(packed[0])),
-        q_lens_(nb::cast<std::optional<Integers>>(packed[1])) {
-    for (const auto& [indptr, indices, lengths, page_size, requests] : tables_) {
-      const PageTable table{span_of(indptr), span_of(indices), span_of(lengths),
-                            context.integer("page_size", page_size)};
-      if (requests) {
-        levels_.push_back({table, span_of(*requests)});
-      } else {
-        plain_ = table;
-      }
+  HostBatch(std::vector<HostTable> tables, std::optional<Integers> q_lens)
+      : tables_(std::move(tables)), q_lens_(std::move(q_lens)) {
+    for (const HostTable& table : tables_) {
+      if (table.requests) levels_.push_back({table.view(), span_of(*table.requests)});
     }
   }
 
   [[nodiscard]] Batch view() const {
     Batch batch{std::span<const Level>(levels_)};
-    if (plain_) batch.table = *plain_;
+    if (levels_.size() < tables_.size()) batch.table = tables_.front().view();
     if (q_lens_) batch.q_lens = span_of(*q_lens_);
     return batch;
   }
@@ -44,118 +44,136 @@ class HostBatch {
  private:
   std::vector<HostTable> tables_;
   std::optional<Integers> q_lens_;
-  std::optional<PageTable> plain_;
   std::vector<Level> levels_;
 };
 
-std::optional<Capacity> capacity_of(const Context& context, Any packed) {
-  if (packed.is_none()) return std::nullopt;
-  return Capacity{context.integer("capacity.requests", packed[0]),
-                  context.integer("capacity.rows", packed[1]),
-                  context.integer("capacity.table_entries", packed[2])};
+Capacity read_capacity(const Scalars& read, Any capacity) {
+  if (!nb::isinstance<nb::tuple>(capacity) || nb::len(capacity) != 3) {
+    throw TypeError(read.unexpected("capacity", capacity, "a Capacity(requests, rows, table_entries)"));
+  }
+  return {read.integer("capacity.requests", capacity[0]), read.integer("capacity.rows", capacity[1]),
+          read.integer("capacity.table_entries", capacity[2])};
 }
 
-/// From (causal, window, share, num_splits, kv_dtype, batch_invariant, capacity).
-PlanOptions plan_options(const Context& context, const nb::tuple& packed) {
-  const Any kv_dtype = packed[4];
-  return {.causal = nb::cast<bool>(packed[0]),
-          .window = context.optional_integer("window", packed[1]),
-          .share = context.share(packed[2]),
-          .num_splits = context.optional_integer("num_splits", packed[3]),
-          .kv_dtype = kv_dtype.is_none() ? std::nullopt : std::optional(context.dtype("kv_dtype", kv_dtype)),
-          .batch_invariant = nb::cast<bool>(packed[5]),
-          .capacity = capacity_of(context, packed[6])};
+void read_plan_options(PlanOptions* options, const char* call, Any causal, Any window, Any share,
+                       Any num_splits, Any kv_dtype, Any batch_invariant, Any capacity) {
+  const Scalars read(call);
+  new (options) PlanOptions{
+      .causal = read.flag("causal", causal),
+      .window = read.optional_integer("window", window),
+      .share = read.share(share),
+      .num_splits = read.optional_integer("num_splits", num_splits),
+      .kv_dtype =
+          kv_dtype.is_none() ? std::nullopt : std::optional(read.dtype("kv_dtype", kv_dtype, kCacheTypes)),
+      .batch_invariant = read.flag("batch_invariant", batch_invariant),
+      .capacity = capacity.is_none() ? std::nullopt : std::optional(read_capacity(read, capacity))};
 }
 
-/// From (q, k, v, out, lse, layout, scale, softcap, sinks, mask, lse_base, k_scale, v_scale).
-struct RunArguments {
-  RunArguments(Context& context, const nb::tuple& packed, bool is_paged)
-      : q(context.tensor("q", packed[0])),
-        k(context.tensor(is_paged ? "k_pages" : "k", packed[1])),
-        v(context.tensor(is_paged ? "v_pages" : "v", packed[2])),
-        output{context.tensor("out", packed[3]), context.optional_tensor("out.lse", packed[4])},
-        options{.layout = context.layout(packed[5]),
-                .scale = context.optional_real("scale", packed[6]),
-                .softcap = context.optional_real("softcap", packed[7]),
-                .sinks = context.optional_tensor("sinks", packed[8]),
-                .mask = context.optional_tensor("mask", packed[9]),
-                .lse_base = context.lse_base(packed[10]),
-                .scales = context.scales(packed[11], packed[12])} {}
-
-  Tensor q;
-  Tensor k;
-  Tensor v;
-  Output output;
-  RunOptions options;
+struct BoundPlan {
+  Plan plan;
+  nb::object last_framework{};  ///< Of the last run, whose current stream an update follows.
 };
 
-Plan call_plan(const Context& context, const nb::tuple& batch, Any q_heads, Any kv_heads, Any head_dim,
-               Any dtype, const nb::tuple& planning) {
-  const HostBatch host(context, batch);
+BoundPlan make_plan(const HostBatch& batch, const PlanOptions& options, Any q_heads, Any kv_heads,
+                    Any head_dim, Any dtype, Any device, Any stream) {
+  const Context context("plan", stream);
+  const Device place = context.device(device);
   const HeadShape heads{context.integer("q_heads", q_heads), context.integer("kv_heads", kv_heads),
-                        context.integer("head_dim", head_dim), context.dtype("dtype", dtype)};
-  const PlanOptions options = plan_options(context, planning);
-  const Device device = context.required_device();
-  return context.in_core(
-      [&] { return Plan(host.view(), heads, device, options, context.placement().stream); });
+                        context.integer("head_dim", head_dim), context.dtype("dtype", dtype, kDataTypes)};
+  return {context.in_core([&] { return Plan(batch.view(), heads, place, options, context.stream()); })};
 }
 
-void run_plan(Plan& plan, Context& context, const nb::tuple& running) {
-  const RunArguments run(context, running, true);
-  context.launch([&] { plan.run(run.q, run.k, run.v, run.output, run.options, context.placement().stream); });
+nb::object run_plan(const GivenRunOptions& given, BoundPlan& bound, Any q, Any k_pages, Any v_pages,
+                    Any stream) {
+  Context context("Plan.run", "q", q, nb::none(), stream);
+  const Tensor k = context.input("k_pages", k_pages);
+  const Tensor v = context.input("v_pages", v_pages);
+  nb::object result = given.run(context, [&](const Output& output, const RunOptions& options) {
+    return bound.plan.run(context.anchor(), k, v, output, options, context.stream());
+  });
+  bound.last_framework = context.framework();
+  return result;
 }
 
-/// Saves Python the making of a context. Returns false, having done nothing, if that cannot be saved.
-bool run_plan_directly(Plan& plan, const nb::tuple& running) {
-  std::optional<Context> context = Context::following("Plan.run", running[0], plan.device());
-  if (context) run_plan(plan, *context, running);
-  return context.has_value();
+void update_plan(BoundPlan& bound, const HostBatch& batch, Any stream) {
+  const Device device = bound.plan.device();
+  const bool follows_framework = stream.is_none() && bound.last_framework && device.kind == DeviceKind::cuda;
+  const Context context("Plan.update", follows_framework
+                                           ? bound.last_framework.attr("current_stream")(device.index)
+                                           : nb::borrow(stream));
+  context.launch([&] { bound.plan.update(batch.view(), context.stream()); });
 }
 
-void update_plan(Plan& plan, const Context& context, const nb::tuple& batch) {
-  const HostBatch host(context, batch);
-  context.launch([&] { plan.update(host.view(), context.placement().stream); });
-}
-
-nb::tuple describe_plan(const Plan& plan) {
-  const Description description = plan.describe();
+nb::typed<nb::dict, nb::str, nb::any> describe_plan(const BoundPlan& bound) {
+  const Description description = Context("Plan.describe").in_core([&] { return bound.plan.describe(); });
   nb::list nodes;
   for (const NodeDescription& node : description.nodes) {
     nodes.append(nb::make_tuple(node.parent, node.start, node.tokens, node.requests, node.splits));
   }
-  return nb::make_tuple(nodes, description.work_items, description.partial_states, description.bytes_read,
-                        description.bytes_read_unshared);
+  nb::dict fields;
+  fields["nodes"] = nodes;
+  fields["work_items"] = description.work_items;
+  fields["partial_states"] = description.partial_states;
+  fields["bytes_read"] = description.bytes_read;
+  fields["bytes_read_unshared"] = description.bytes_read_unshared;
+  fields["kernel"] = description.kernel;
+  fields["workspace_bytes"] = description.workspace_bytes;
+  return fields;
 }
 
-void call_paged_attention(Context& context, const nb::tuple& batch, const nb::tuple& planning,
-                          const nb::tuple& running) {
-  const HostBatch host(context, batch);
-  const PlanOptions options = plan_options(context, planning);
-  const RunArguments run(context, running, true);
-  context.launch([&] {
-    paged_attention(run.q, run.k, run.v, host.view(), run.output, options, run.options, context.placement());
+nb::object call_paged_attention(const GivenRunOptions& given, Any q, Any k_pages, Any v_pages,
+                                const HostBatch& batch, const PlanOptions& planning, Any device, Any stream) {
+  Context context("paged_attention", "q", q, device, stream);
+  const Tensor k = context.input("k_pages", k_pages);
+  const Tensor v = context.input("v_pages", v_pages);
+  return given.run(context, [&](const Output& output, const RunOptions& options) {
+    return paged_attention(context.anchor(), k, v, batch.view(), output, planning, options,
+                           context.placement());
   });
 }
 
-void call_attention(Context& context, const nb::tuple& planning, const nb::tuple& running) {
-  const PlanOptions options = plan_options(context, planning);
-  const RunArguments run(context, running, false);
-  context.launch(
-      [&] { attention(run.q, run.k, run.v, run.output, options, run.options, context.placement()); });
+nb::object call_attention(const GivenRunOptions& given, Any q, Any keys, Any values, Any causal, Any window,
+                          Any num_splits, Any batch_invariant, Any device, Any stream) {
+  Context context("attention", "q", q, device, stream);
+  const Tensor k = context.input("k", keys);
+  const Tensor v = context.input("v", values);
+  const PlanOptions planning{.causal = context.flag("causal", causal),
+                             .window = context.optional_integer("window", window),
+                             .share = Share::off,
+                             .num_splits = context.optional_integer("num_splits", num_splits),
+                             .batch_invariant = context.flag("batch_invariant", batch_invariant)};
+  return given.run(context, [&](const Output& output, const RunOptions& options) {
+    return attention(context.anchor(), k, v, output, planning, options, context.placement());
+  });
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan")
-      .def("run", run_plan)
-      .def("run_directly", run_plan_directly)
-      .def("update", update_plan)
+  nb::class_<HostTable>(module, "Table")
+      .def(nb::init<Integers, Integers, Integers, std::int64_t, std::optional<Integers>>(), "indptr"_a,
+           "indices"_a, "lengths"_a, "page_size"_a, optional("requests"));
+  nb::class_<HostBatch>(module, "Batch")
+      .def(nb::init<std::vector<HostTable>, std::optional<Integers>>(), "tables"_a, required("q_lens"));
+  nb::class_<PlanOptions>(module, "PlanOptions")
+      .def("__init__", read_plan_options, "call"_a, nb::kw_only(), required("causal"), required("window"),
+           required("share"), required("num_splits"), required("kv_dtype"), required("batch_invariant"),
+           required("capacity"));
+
+  nb::class_<BoundPlan> plan(module, "Plan", nb::is_weak_referenceable());
+  plan.def("update", update_plan, "batch"_a, required("stream"))
       .def("describe", describe_plan)
-      .def("device", [](const Plan& plan) { return plan.device().name(); });
-  define(module, "plan", call_plan);
-  module.def("paged_attention", call_paged_attention);
-  module.def("attention", call_attention);
+      .def("device", [](const BoundPlan& bound) { return bound.plan.device().name(); });
+  def_with_run_options(plan, "run", run_plan, required("q"), required("k_pages"), required("v_pages"),
+                       optional("stream"));
+  module.def("plan", make_plan, "batch"_a, "options"_a, nb::kw_only(), required("q_heads"),
+             required("kv_heads"), required("head_dim"), required("dtype"), required("device"),
+             required("stream"));
+  def_with_run_options(module, "paged_attention", call_paged_attention, required("q"), required("k_pages"),
+                       required("v_pages"), "batch"_a, "planning"_a, optional("device"), optional("stream"));
+  def_with_run_options(module, "attention", call_attention, required("q"), required("k"), required("v"),
+                       optional("causal"), optional("window"), optional("num_splits"),
+                       optional("batch_invariant"), optional("device"), optional("stream"));
 }
 
 }  // namespace cascadekv::python

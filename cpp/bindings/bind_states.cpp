@@ -4,71 +4,85 @@
 namespace cascadekv::python {
 namespace {
 
-void call_merge_state(Context& context, Any v_a, Any s_a, Any v_b, Any s_b, Any out, Any lse, Any lse_base) {
-  const State a{context.tensor("v_a", v_a), context.tensor("s_a", s_a)};
-  const State b{context.tensor("v_b", v_b), context.tensor("s_b", s_b)};
-  const State result{context.tensor("out.out", out), context.tensor("out.lse", lse)};
+using namespace nb::literals;
+
+State state_of(const Results& results) { return {results.output.out, *results.output.lse}; }
+
+nb::object call_merge_state(Any v_a, Any s_a, Any v_b, Any s_b, Any lse_base, Any out, Any out_dtype,
+                            Any device, Any stream) {
+  Context context("merge_state", "v_a", v_a, device, stream);
+  const State a{context.anchor(), context.input("s_a", s_a)};
+  const State b{context.input("v_b", v_b), context.input("s_b", s_b)};
   const LseBase base = context.lse_base(lse_base);
-  context.launch([&] { merge_state(a, b, result, base, context.placement()); });
+  const Results results =
+      context.results({out, out_dtype, true}, std::span(a.out.shape).first(a.out.rank), "out.out");
+  context.launch([&] { merge_state(a, b, state_of(results), base, context.placement()); });
+  return context.returned(results);
 }
 
-void call_merge_state_in_place(Context& context, Any v, Any s, Any v_other, Any s_other, Any mask,
-                               Any lse_base) {
-  const State state{context.tensor("v", v), context.tensor("s", s)};
-  const State other{context.tensor("v_other", v_other), context.tensor("s_other", s_other)};
-  const std::optional<Tensor> rows = context.optional_tensor("mask", mask);
+void call_merge_state_in_place(Any v, Any s, Any v_other, Any s_other, Any mask, Any lse_base, Any device,
+                               Any stream) {
+  Context context("merge_state_in_place", "v", v, device, stream);
+  const State state{context.written_anchor(), context.output("s", s)};
+  const State other{context.input("v_other", v_other), context.input("s_other", s_other)};
+  const std::optional<Tensor> rows = context.optional_input("mask", mask);
   const LseBase base = context.lse_base(lse_base);
   context.launch([&] { merge_state_in_place(state, other, rows, base, context.placement()); });
 }
 
-void call_merge_states(Context& context, Any v, Any s, Any indptr, Any num_rows, Any out, Any lse,
-                       Any lse_base) {
-  const State states{context.tensor("v", v), context.tensor("s", s)};
-  const State result{context.tensor("out.out", out), context.tensor("out.lse", lse)};
-  MergeOptions options{.indptr = context.optional_tensor("indptr", indptr),
+/// [rows, heads, dim], or anything if the arguments are malformed, which the core then refuses.
+std::vector<std::int64_t> merged_shape(const Tensor& values, const std::optional<Tensor>& indptr) {
+  if (values.rank != (indptr ? 3 : 4)) return {0};
+  const std::int64_t rows = indptr ? std::max<std::int64_t>(0, indptr->shape[0] - 1) : values.shape[0];
+  return {rows, values.shape[values.rank - 2], values.shape[values.rank - 1]};
+}
+
+nb::object call_merge_states(Any v, Any s, Any indptr, Any num_rows, Any lse_base, Any out, Any out_dtype,
+                             Any device, Any stream) {
+  Context context("merge_states", "v", v, device, stream);
+  const State states{context.anchor(), context.input("s", s)};
+  MergeOptions options{.indptr = context.optional_input("indptr", indptr),
                        .lse_base = context.lse_base(lse_base)};
   if (nb::hasattr(num_rows, "__dlpack__")) {
-    options.num_rows = context.tensor("num_rows", num_rows);
+    options.num_rows = context.input("num_rows", num_rows);
   } else if (!num_rows.is_none()) {
     options.num_rows = context.integer("num_rows", num_rows);
   }
-  context.launch([&] { merge_states(states, result, options, context.placement()); });
+  const Results results =
+      context.results({out, out_dtype, true}, merged_shape(states.out, options.indptr), "out.out");
+  context.launch([&] { merge_states(states, state_of(results), options, context.placement()); });
+  return context.returned(results);
 }
 
-std::span<const std::int64_t> host_slots(const Tensor& slots) {
-  if (slots.device != Device{} || slots.dtype != DType::int64 || !slots.is_contiguous()) {
-    throw TypeError("append_kv: slots is not a contiguous int64 array on the host");
-  }
-  return {static_cast<const std::int64_t*>(slots.data), static_cast<size_t>(slots.elements())};
-}
-
-template <bool kHasHostSlots>
-void call_append_kv(Context& context, Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layout,
-                    Any k_scale, Any v_scale) {
-  const std::array tensors{context.tensor("k_pages", k_pages), context.tensor("v_pages", v_pages),
-                           context.tensor("k", k), context.tensor("v", v), context.tensor("slots", slots)};
-  const Layout parsed = context.layout(layout);
-  const CacheScales scales = context.scales(k_scale, v_scale);
-  const auto append = [&](const auto& places) {
-    context.launch([&] {
-      append_kv(tensors[0], tensors[1], tensors[2], tensors[3], places, parsed, context.placement(), scales);
-    });
-  };
-  if constexpr (kHasHostSlots) {
-    append(host_slots(tensors[4]));
-  } else {
-    append(tensors[4]);
-  }
+void call_append_kv(Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layout, Any k_scale, Any v_scale,
+                    Any device, Any stream) {
+  Context context("append_kv", "k_pages", k_pages, device, stream);
+  const Tensor key_pages = context.written_anchor();
+  const Tensor value_pages = context.output("v_pages", v_pages);
+  const Tensor keys = context.input("k", k);
+  const Tensor values = context.input("v", v);
+  const Tensor places = context.input("slots", slots);
+  const Layout order = context.layout(layout);
+  const CacheScales scales{context.scale("k_scale", k_scale), context.scale("v_scale", v_scale)};
+  context.launch(
+      [&] { append_kv(key_pages, value_pages, keys, values, places, order, context.placement(), scales); });
 }
 
 }  // namespace
 
 void bind_states(nb::module_& module) {
-  define(module, "merge_state", call_merge_state);
-  define(module, "merge_state_in_place", call_merge_state_in_place);
-  define(module, "merge_states", call_merge_states);
-  define(module, "append_kv", call_append_kv<false>);
-  define(module, "append_kv_at_host_slots", call_append_kv<true>);
+  module.def("merge_state", call_merge_state, required("v_a"), required("s_a"), required("v_b"),
+             required("s_b"), required("lse_base") = "e", optional("out"), optional("out_dtype"),
+             optional("device"), optional("stream"));
+  module.def("merge_state_in_place", call_merge_state_in_place, required("v"), required("s"),
+             required("v_other"), required("s_other"), optional("mask"), required("lse_base") = "e",
+             optional("device"), optional("stream"));
+  module.def("merge_states", call_merge_states, required("v"), required("s"), optional("indptr"),
+             optional("num_rows"), required("lse_base") = "e", optional("out"), optional("out_dtype"),
+             optional("device"), optional("stream"));
+  module.def("append_kv", call_append_kv, required("k_pages"), required("v_pages"), required("k"),
+             required("v"), required("slots"), required("layout") = "NHD", optional("k_scale"),
+             optional("v_scale"), optional("device"), optional("stream"));
 }
 
 }  // namespace cascadekv::python

@@ -1,23 +1,35 @@
-// The parts of the private module cascadekv._core. Its signatures are in _core.pyi.
+// The parts of the private module cascadekv._core. `make docs` generates _core.pyi from them.
 #pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <span>
 
 #include "context.h"
 
 namespace cascadekv::python {
 
-using Any = nb::handle;
+/// A required parameter that lets None through.
+constexpr auto required(const char* name) { return nb::arg(name).none(); }
+inline auto optional(const char* name) { return nb::arg(name) = nb::none(); }
 
-template <typename Parameter>
-constexpr auto kNullable = nb::arg().none();
+using Integers = nb::ndarray<const std::int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-/// Binds a function whose parameters all let None through, so that a Context can word the refusal.
-template <typename Result, typename... Parameters>
-void define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
-  module.def(name, function, kNullable<Parameters>...);
+inline std::span<const std::int32_t> span_of(const Integers& integers) {
+  return {integers.data(), integers.size()};
 }
+
+inline nb::tuple to_tuple(std::span<const std::int64_t> integers) {
+  nb::list list;
+  for (const std::int64_t integer : integers) list.append(integer);
+  return nb::tuple(list);
+}
+
+nb::handle performance_warning();
 
 void bind_runtime(nb::module_& module);
 void bind_states(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_cache(nb::module_& module);
 
 }  // namespace cascadekv::python

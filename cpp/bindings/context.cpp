@@ -2,118 +2,114 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 
+#include <algorithm>
 #include <new>
-#include <tuple>
+
+#include "bindings.h"
 
 namespace cascadekv::python {
 namespace {
 
-/// Python's `ascii`. A plain repr or str may hold what UTF-8 cannot encode.
-std::string ascii(nb::handle value) {
-  const auto escaped = nb::steal<nb::str>(PyObject_ASCII(value.ptr()));
-  if (!escaped) throw nb::python_error();
-  return escaped.c_str();
-}
+Stream stream_from(const nb::object& handle) { return to_stream(nb::cast<std::uintptr_t>(handle)); }
 
 }  // namespace
 
-Context::Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device)
-    : call_(std::move(call)), placement_{.stream = to_stream(stream)}, orders_inputs_(orders_inputs) {
-  if (device.is_none()) return;
-  const std::string quoted = ascii(nb::str(device));
-  try {
-    placement_.device = Device::parse(quoted.substr(1, quoted.size() - 2));
-  } catch (const ValueError&) {
-    rethrow_named();
+Context::Context(const char* call, Any stream) : Scalars(call), is_stream_given_(!stream.is_none()) {
+  if (is_stream_given_) placement_.stream = stream_from(hooks().stream_handle(call, stream));
+}
+
+Context::Context(const char* call, const char* anchor_name, Any anchor, Any device, Any stream)
+    : Context(call, stream) {
+  anchor_name_ = anchor_name;
+  anchor_array_ = anchor;
+  producer_ = Producer::of(anchor);
+  if (!device.is_none()) placement_.device = this->device(device);
+
+  // The stream has to be known before an adapter lends an array, but a plain tensor can be read first.
+  const DLPackExchangeAPI* exchange = producer_.exchange;
+  if (const auto plain = exchange == nullptr ? std::nullopt : borrow_plain_tensor(*exchange, anchor)) {
+    anchor_ = view_of(anchor_name, *plain);
+  } else {
+    if (!is_stream_given_) placement_.stream = stream_from(hooks().stream_for(call, anchor_name, anchor));
+    anchor_ = borrow_through_adapter(anchor_name, anchor);
   }
+  if (exchange == nullptr || anchor_.device.kind != DeviceKind::cuda) return;
+  const Stream current = current_stream(*exchange, anchor_.device);
+  if (!is_stream_given_) placement_.stream = current;
+  if (placement_.stream == current) allocator_.emplace(exchange);
 }
 
-std::optional<Context> Context::following(const char* call, nb::handle array, Device device) {
-  const DLPackExchangeAPI* api = exchange_api(array.type());
-  if (api == nullptr) return std::nullopt;
-  std::optional<Context> context(std::in_place, call, 0, true, nb::none());
-  if (device.kind == DeviceKind::cuda) context->placement_.stream = current_stream(*api, device);
-  context->producer_ = {array.type(), api, device};
-  return context;
+Tensor Context::input(const char* name, Any array) { return borrow(name, array, Producer::of(array)); }
+
+std::optional<Tensor> Context::optional_input(const char* name, Any array) {
+  return array.is_none() ? std::nullopt : std::optional(input(name, array));
 }
 
-Device Context::required_device() const {
-  if (!placement_.device)
-    throw ValueError(call_ + ": device is None, expected 'cpu', 'cuda[:n]' or 'vulkan[:n]'");
-  return *placement_.device;
-}
-
-Tensor Context::tensor(const char* name, nb::handle array) {
-  static const nb::handle own_type =
-      nb::object(nb::module_::import_("cascadekv._array").attr("Array")).release();
-  if (array.type().is(own_type)) return borrow_own(array);
-  const std::optional<Tensor> direct = borrow_directly(name, array);
-  return direct ? *direct : borrow_capsule(name, array);
-}
-
-std::optional<Tensor> Context::optional_tensor(const char* name, nb::handle array) {
-  return array.is_none() ? std::nullopt : std::optional(tensor(name, array));
-}
-
-CacheScales Context::scales(nb::handle k_scale, nb::handle v_scale) {
-  const auto scale = [&](const char* name, nb::handle value) -> Scale {
-    if (value.is_none()) return {};
-    if (!PyFloat_Check(value.ptr()) && nb::hasattr(value.type(), "__dlpack__")) return tensor(name, value);
-    double number = 0;
-    if (!nb::try_cast(value, number)) throw TypeError(complaint(name, value, "a number or a float32 array"));
-    return number;
-  };
-  return {scale("k_scale", k_scale), scale("v_scale", v_scale)};
-}
-
-/// Not through DLPack, which cannot name a Vulkan device.
-Tensor Context::borrow_own(nb::handle array) const {
-  static const nb::handle memory = PyUnicode_InternFromString("_memory");
-  const Tensor view = nb::cast<const Array&>(array.attr(memory)).tensor();
-  if (orders_inputs_ && view.device.kind == DeviceKind::cuda)
-    order_streams(view.device, {}, placement_.stream);
+Tensor Context::output(const char* name, Any array) {
+  const Producer producer = Producer::of(array);
+  const Tensor view = borrow(name, array, producer);
+  written_.emplace_back(producer.framework, array);
   return view;
 }
 
-/// The fast way, for torch tensors outside autograd. Anything unusual is left to the other, which explains
-/// it.
-std::optional<Tensor> Context::borrow_directly(const char* name, nb::handle array) {
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  if (!array.type().is(producer_.type)) producer_ = {array.type(), exchange_api(array.type())};
-  const DLPackExchangeAPI* api = producer_.api;
-  if (api == nullptr || !nb::getattr(array, requires_grad, nb::none()).is(Py_False)) return std::nullopt;
-  DLTensor borrowed{};
-  if (api->dltensor_from_py_object_no_sync(array.ptr(), &borrowed) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
-  const Tensor view = view_of(name, borrowed);
-  if (orders_inputs_ && view.device.kind == DeviceKind::cuda && view.device != producer_.ordered_on) {
-    order_streams(view.device, current_stream(*api, view.device), placement_.stream);
-    producer_.ordered_on = view.device;
+const Tensor& Context::written_anchor() {
+  written_.emplace_back(framework(), anchor_array_);
+  return anchor_;
+}
+
+Scale Context::scale(const char* name, Any value) {
+  if (value.is_none()) return {};
+  if (!PyFloat_Check(value.ptr()) && nb::hasattr(value.type(), "__dlpack__")) return input(name, value);
+  double number = 0;
+  if (!nb::try_cast(value, number)) throw TypeError(unexpected(name, value, "a number or a float32 array"));
+  return number;
+}
+
+/// With a stream of the caller's choice, the inputs are ready on it.
+void Context::follow(Device device, Stream producers) const {
+  if (is_stream_given_ || producers == stream()) return;
+  in_core([&] { order_streams(device, producers, stream()); });
+}
+
+Tensor Context::borrow(const char* name, Any array, const Producer& producer) {
+  const auto plain =
+      producer.exchange == nullptr ? std::nullopt : borrow_plain_tensor(*producer.exchange, array);
+  if (!plain) return borrow_through_adapter(name, array);
+  const Tensor view = view_of(name, *plain);
+  const bool shares_stream = producer.exchange == producer_.exchange && view.device == anchor_.device;
+  if (view.device.kind == DeviceKind::cuda && !shares_stream) {
+    follow(view.device, current_stream(*producer.exchange, view.device));
   }
   return view;
 }
 
-Tensor Context::borrow_capsule(const char* name, nb::handle array) {
-  static const nb::handle lend =
-      nb::object(nb::module_::import_("cascadekv._frameworks").attr("lend")).release();
-  const auto [capsule, true_dtype, is_immutable, follows_streams] =
-      nb::cast<std::tuple<nb::object, nb::object, bool, bool>>(lend(
-          call_, name, array, reinterpret_cast<std::uintptr_t>(placement_.stream.handle), orders_inputs_));
-  std::optional<Unwrapped> lent = unwrap(capsule);
-  if (!lent) throw TypeError(call_ + ": " + name + ".__dlpack__ did not return a DLPack 1.x capsule");
-  if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
-    throw TypeError(call_ + ": " + name +
-                    " was copied by its own __dlpack__, expected an array to use in place");
+Tensor Context::borrow_through_adapter(const char* name, Any array) {
+  const nb::object loan =
+      hooks().lend(call(), name, array, reinterpret_cast<std::uintptr_t>(stream().handle));
+  const nb::object memory = loan.attr("memory");
+  loans_.push_back(memory);
+  Tensor view;
+  if (nb::isinstance<Array>(memory)) {  // Not through DLPack, which cannot name a Vulkan device.
+    view = nb::cast<const Array&>(memory).tensor();
+  } else {
+    std::optional<Unwrapped> lent = unwrap(memory);
+    if (!lent) throw TypeError(message(name) + ".__dlpack__ did not return a DLPack 1.x capsule");
+    if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
+      throw TypeError(message(name) + " was copied by its own __dlpack__, expected an array to use in place");
+    }
+    if (const nb::object true_dtype = loan.attr("dtype"); !true_dtype.is_none()) {
+      lent->tensor.dtype = to_dlpack(dtype(name, true_dtype, kCacheTypes));
+    }
+    view = view_of(name, lent->tensor);
+    view.read_only =
+        nb::cast<bool>(loan.attr("is_read_only")) || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
   }
-  capsules_.push_back(capsule);
-  if (!true_dtype.is_none()) lent->tensor.dtype = to_dlpack(dtype(name, true_dtype));
-  Tensor view = view_of(name, lent->tensor);
-  view.read_only = is_immutable || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
-  if (!follows_streams) unordered_device_ = view.device;
+  if (const nb::object producers = loan.attr("stream"); producers.is_none()) {
+    unordered_device_ = view.device;
+  } else if (view.device.kind == DeviceKind::cuda) {
+    follow(view.device, stream_from(producers));
+  }
   return view;
 }
 
@@ -121,36 +117,90 @@ Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
   const std::optional<DType> dtype = dtype_from(tensor.dtype);
   if (!dtype) {
     throw TypeError(
-        call_ + ": " + name + " has dtype " + name_of(tensor.dtype) +
+        message(name) + " has dtype " + name_of(tensor.dtype) +
         ", expected float16, bfloat16 or float32 for data, float8_e4m3fn for a cache, int32 or int64 for "
         "indices, or a bool mask");
   }
   const std::optional<Device> device = device_from(tensor.device);
   if (!device) {
-    throw ValueError(call_ + ": " + name + " is on DLPack device type " +
+    throw ValueError(message(name) + " is on DLPack device type " +
                      std::to_string(tensor.device.device_type) + ", expected host or CUDA memory");
   }
   if (tensor.ndim > Tensor::kMaxRank) {
-    throw ValueError(call_ + ": " + name + " has " + std::to_string(tensor.ndim) +
-                     " axes, expected at most " + std::to_string(Tensor::kMaxRank));
+    throw ValueError(message(name) + " has " + std::to_string(tensor.ndim) + " axes, expected at most " +
+                     std::to_string(Tensor::kMaxRank));
   }
-  Tensor view{.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
-              .dtype = *dtype,
-              .device = *device,
-              .rank = tensor.ndim};
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    view.shape[axis] = tensor.shape[axis];
-    view.strides[axis] = tensor.strides == nullptr ? 0 : tensor.strides[axis];
-  }
-  if (tensor.strides == nullptr) {
-    view.strides = Tensor::contiguous(nullptr, *dtype, std::span(view.shape).first(view.rank)).strides;
-  }
+  void* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  const std::span<const std::int64_t> shape(tensor.shape, tensor.ndim);
+  if (tensor.strides == nullptr) return Tensor::contiguous(data, *dtype, shape, *device);
+  Tensor view{.data = data, .dtype = *dtype, .device = *device, .rank = tensor.ndim};
+  std::ranges::copy(shape, view.shape.begin());
+  std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
   return view;
 }
 
+nb::object Context::allocate(std::span<const std::int64_t> shape, DType dtype) const {
+  const bool has_own_stream = is_stream_given_ && anchor_.device.kind == DeviceKind::cuda;
+  const nb::object owner =
+      has_own_stream ? nb::cast(reinterpret_cast<std::uintptr_t>(stream().handle)) : nb::none();
+  return framework().attr("empty")(to_tuple(shape), cascadekv::name_of(dtype), anchor_.device.name(), owner);
+}
+
+Results Context::results(const Wanted& wanted, std::span<const std::int64_t> shape, const char* name) {
+  const auto& [out, out_dtype, has_lse] = wanted;
+  const DType asked = out_dtype.is_none() ? anchor_.dtype : dtype("out_dtype", out_dtype, kDataTypes);
+  const auto named = [](DType dtype) { return std::string(cascadekv::name_of(dtype)); };
+  Results results{.output = {}, .values = nb::borrow(out), .lse = {}, .is_new = out.is_none()};
+  if (results.is_new) {
+    if (asked != anchor_.dtype && asked != DType::float32) {
+      throw TypeError(message("out_dtype is ") + named(asked) + ", expected float32 or " + anchor_name_ +
+                      "'s dtype, " + named(anchor_.dtype));
+    }
+    results.values = allocate(shape, asked);
+    if (has_lse) results.lse = allocate(shape.first(shape.empty() ? 0 : shape.size() - 1), DType::float32);
+  } else if (nb::isinstance<nb::tuple>(out) != has_lse ||
+             (has_lse && (nb::len(out) != 2 || out[1].is_none()))) {
+    throw TypeError(message("out is a ") + class_name(out) + ", expected " +
+                    (has_lse ? "a State(out, lse)" : "an array, or return_lse=True with a State"));
+  } else if (has_lse) {
+    results.values = out[0];
+    results.lse = out[1];
+  }
+  const auto view = results.is_new ? &Context::input : &Context::output;
+  results.output.out = (this->*view)(name, results.values);
+  if (has_lse) results.output.lse = (this->*view)("out.lse", results.lse);
+  if (!out_dtype.is_none() && asked != results.output.out.dtype) {
+    throw TypeError(message("out has dtype ") + named(results.output.out.dtype) + ", but out_dtype is " +
+                    named(asked));
+  }
+  return results;
+}
+
+nb::object Context::returned(const Results& results) const {
+  const auto finished = [&](const nb::object& array) {
+    return results.is_new && producer_.exchange == nullptr ? framework().attr("adopt")(array) : array;
+  };
+  return results.lse ? hooks().state(finished(results.values), finished(results.lse))
+                     : finished(results.values);
+}
+
+void Context::refuse_capture(Device device) const {
+  if (device.kind == DeviceKind::cuda && !hooks().capturing_stream(device.index).is_none()) {
+    throw ValueError(message("a CUDA graph is being captured, and this call has to wait for the device"));
+  }
+}
+
+void Context::warn_of(const KernelChoice& kernel) const {
+  if (kernel.fallback_cause.empty()) return;
+  const std::string warning = message(kernel.fallback_cause) + ", so the call takes the much slower '" +
+                              std::string(kernel.family) + "' kernel";
+  if (PyErr_WarnEx(performance_warning().ptr(), warning.c_str(), 2) != 0) throw nb::python_error();
+}
+
 void Context::rethrow_named() const {
-  const std::string prefix = call_ + ": ";
-  const auto named = [&](const std::string& what) { return what.starts_with(prefix) ? what : prefix + what; };
+  const auto named = [&](const std::string& what) {
+    return what.starts_with(message("")) ? what : message(what);
+  };
   try {
     throw;
   } catch (const TypeError& error) {
@@ -164,68 +214,6 @@ void Context::rethrow_named() const {
   } catch (const std::bad_alloc&) {
     throw MemoryError(named("the host has too little memory"));
   }
-}
-
-std::string Context::complaint(const char* name, nb::handle value, std::string_view expected) const {
-  return call_ + ": " + name + " is " + ascii(value) + ", expected " + std::string(expected);
-}
-
-std::int64_t Context::integer(const char* name, nb::handle value) const {
-  const nb::object index = nb::steal(PyBool_Check(value.ptr()) ? nullptr : PyNumber_Index(value.ptr()));
-  if (!index) {
-    PyErr_Clear();
-    throw TypeError(complaint(name, value, "an integer"));
-  }
-  std::int64_t result = 0;
-  if (!nb::try_cast(index, result)) throw ValueError(complaint(name, value, "an integer that fits 64 bits"));
-  return result;
-}
-
-std::optional<std::int64_t> Context::optional_integer(const char* name, nb::handle value) const {
-  return value.is_none() ? std::nullopt : std::optional(integer(name, value));
-}
-
-std::optional<double> Context::optional_real(const char* name, nb::handle value) const {
-  if (value.is_none()) return std::nullopt;
-  double result = 0;
-  if (!nb::try_cast(value, result)) throw TypeError(complaint(name, value, "a number"));
-  return result;
-}
-
-template <typename Exception, typename Option>
-Option Context::choice(const char* name, nb::handle value,
-                       std::initializer_list<std::pair<std::string_view, Option>> options) const {
-  if (std::string_view given; nb::try_cast(value, given)) {
-    for (const auto& [word, option] : options) {
-      if (word == given) return option;
-    }
-  }
-  std::string words;
-  for (const auto& option : options)
-    words += (words.empty() ? "'" : " or '") + std::string(option.first) + "'";
-  throw Exception(complaint(name, value, words));
-}
-
-DType Context::dtype(const char* name, nb::handle value) const {
-  const auto named = [](DType dtype) { return std::pair(cascadekv::name_of(dtype), dtype); };
-  return choice<TypeError>(
-      name, value,
-      {named(DType::float16), named(DType::bfloat16), named(DType::float32), named(DType::float8_e4m3fn),
-       named(DType::boolean), named(DType::int32), named(DType::int64)});
-}
-
-Layout Context::layout(nb::handle value) const {
-  return choice<ValueError, Layout>(
-      "layout", value, {{"NHD", Layout::nhd}, {"HND", Layout::hnd}, {"packed4", Layout::packed4}});
-}
-
-LseBase Context::lse_base(nb::handle value) const {
-  return choice<ValueError, LseBase>("lse_base", value, {{"e", LseBase::e}, {"2", LseBase::two}});
-}
-
-Share Context::share(nb::handle value) const {
-  return choice<ValueError, Share>(
-      "share", value, {{"auto", Share::automatic}, {"always", Share::always}, {"off", Share::off}});
 }
 
 }  // namespace cascadekv::python

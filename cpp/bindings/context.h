@@ -1,52 +1,78 @@
-// Turns the Python arguments of one call into the core's, and keeps borrowed arrays alive meanwhile.
+// One call from Python: the stream that it runs on, the arrays that it borrows, and those that it returns.
 #pragma once
 
 #include <bit>
-#include <cstdint>
-#include <initializer_list>
-#include <optional>
-#include <string>
-#include <string_view>
+#include <span>
 #include <vector>
 
-#include "cascadekv/cascadekv.h"
-#include "dlpack.h"
+#include "frameworks.h"
+#include "scalars.h"
 
 namespace cascadekv::python {
 
 inline Stream to_stream(std::uintptr_t handle) { return {std::bit_cast<void*>(handle)}; }
 
-class Context {
+/// What the caller asked for by `out`, `out_dtype` and `return_lse`.
+struct Wanted {
+  Any out = nb::none();
+  Any out_dtype = nb::none();
+  bool has_lse = false;
+};
+
+/// Where an output and its LSE go: the caller's arrays, or new ones.
+struct Results {
+  Output output;
+  nb::object values;
+  nb::object lse;  ///< Null without an LSE.
+  bool is_new;
+};
+
+class Context : public Scalars {
  public:
-  /// `orders_inputs`: the stream was not the caller's choice, so each array's framework is ordered before it.
-  Context(std::string call, std::uintptr_t stream, bool orders_inputs, nb::handle device);
-  /// On the current stream for `device` of the framework of `array`. Empty if only Python can tell that
-  /// stream.
-  static std::optional<Context> following(const char* call, nb::handle array, Device device);
+  /// A call that has no array to follow. It runs on `stream`, or else on the default one.
+  explicit Context(const char* call, Any stream = nb::none());
+  /// A call that runs where `anchor` is, by default on its framework's current stream. Results are of its
+  /// kind.
+  Context(const char* call, const char* anchor_name, Any anchor, Any device, Any stream);
 
+  [[nodiscard]] const Tensor& anchor() const { return anchor_; }
+  [[nodiscard]] const nb::object& framework() const { return producer_.framework; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
-  [[nodiscard]] Device required_device() const;
+  [[nodiscard]] Stream stream() const { return placement_.stream; }
+  /// The anchor's framework's allocator if the call runs on that framework's current stream, or else null.
+  [[nodiscard]] Allocator* allocator() { return allocator_ ? &*allocator_ : nullptr; }
 
-  Tensor tensor(const char* name, nb::handle array);
-  std::optional<Tensor> optional_tensor(const char* name, nb::handle array);
-  CacheScales scales(nb::handle k_scale, nb::handle v_scale);
+  Tensor input(const char* name, Any array);
+  std::optional<Tensor> optional_input(const char* name, Any array);
+  /// `launch` tells the array's framework of the write.
+  Tensor output(const char* name, Any array);
+  /// The anchor, for a call that writes it.
+  const Tensor& written_anchor();
+  Scale scale(const char* name, Any value);
 
-  [[nodiscard]] std::int64_t integer(const char* name, nb::handle value) const;
-  [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name, nb::handle value) const;
-  [[nodiscard]] std::optional<double> optional_real(const char* name, nb::handle value) const;
-  [[nodiscard]] DType dtype(const char* name, nb::handle value) const;
-  [[nodiscard]] Layout layout(nb::handle value) const;
-  [[nodiscard]] LseBase lse_base(nb::handle value) const;
-  [[nodiscard]] Share share(nb::handle value) const;
+  /// New arrays get `shape`. `name` is that of the output in messages.
+  Results results(const Wanted& wanted, std::span<const std::int64_t> shape, const char* name);
+  /// The array or the State to return, once the call has been launched.
+  [[nodiscard]] nb::object returned(const Results& results) const;
 
-  /// Calls the core without the GIL. Errors that cannot know their call, such as a driver's, get its name.
+  /// Throws if a framework is capturing a CUDA graph on the device, which a wait would invalidate.
+  void refuse_capture(Device device) const;
+  void warn_of(const KernelChoice& kernel) const;
+
+  /// Calls the core without the GIL. If the device is full, it tries again once the frameworks have returned
+  /// their cached memory. Errors that cannot know their call, such as a driver's, get its name.
   template <typename Work>
-  [[nodiscard]] auto in_core(Work work) const {
-    const nb::gil_scoped_release released;
-    try {
-      return work();
-    } catch (...) {
-      rethrow_named();
+  auto in_core(Work work) const {
+    for (bool is_retry = false;; is_retry = true) {
+      try {
+        const nb::gil_scoped_release released;
+        return work();
+      } catch (const DeviceMemoryError&) {
+        hooks().release_cached_memory();
+        if (is_retry) rethrow_named();
+      } catch (...) {
+        rethrow_named();
+      }
     }
   }
 
@@ -55,34 +81,28 @@ class Context {
   void launch(Work work) const {
     in_core([&] {
       work();
-      if (unordered_device_) synchronize(*unordered_device_, placement_.stream);
+      if (unordered_device_) synchronize(*unordered_device_, stream());
     });
+    for (const auto& [framework, array] : written_) framework.attr("note_write")(array);
   }
 
  private:
-  /// The type of the last array, which the others of a call nearly always have too.
-  struct Producer {
-    nb::handle type{};
-    const DLPackExchangeAPI* api = nullptr;
-    std::optional<Device> ordered_on{};  ///< Where its current stream already comes before the call's.
-  };
-
   [[noreturn]] void rethrow_named() const;
-  [[nodiscard]] std::string complaint(const char* name, nb::handle value, std::string_view expected) const;
-  template <typename Exception, typename Option>
-  Option choice(const char* name, nb::handle value,
-                std::initializer_list<std::pair<std::string_view, Option>> options) const;
-
-  [[nodiscard]] Tensor borrow_own(nb::handle array) const;
-  std::optional<Tensor> borrow_directly(const char* name, nb::handle array);
-  Tensor borrow_capsule(const char* name, nb::handle array);
+  Tensor borrow(const char* name, Any array, const Producer& producer);
+  Tensor borrow_through_adapter(const char* name, Any array);
   [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;
+  void follow(Device device, Stream producers) const;
+  [[nodiscard]] nb::object allocate(std::span<const std::int64_t> shape, DType dtype) const;
 
-  std::string call_;
   Placement placement_;
-  bool orders_inputs_;
-  Producer producer_;
-  std::vector<nb::object> capsules_;
+  bool is_stream_given_;
+  const char* anchor_name_ = "";
+  Any anchor_array_;
+  Tensor anchor_;
+  Producer producer_;  // Of the anchor.
+  std::optional<ExchangeAllocator> allocator_;
+  std::vector<nb::object> loans_;  // What keeps the borrowed memory alive.
+  std::vector<std::pair<nb::object, Any>> written_;
   std::optional<Device> unordered_device_;
 };
 

@@ -28,7 +28,7 @@ Managed* held_by(PyObject* capsule) {
 }
 
 template <typename Managed>
-nb::object export_as(const Array& array, bool as_bits) {
+nb::object export_as(const Array& array, bool is_copy, bool as_bits) {
   struct Export {
     Array array;
     Tensor tensor;
@@ -48,14 +48,17 @@ nb::object export_as(const Array& array, bool as_bits) {
                        0};
   managed.manager_ctx = owner.get();
   managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
-  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) managed.version = {1, 0};
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
+    managed.version = {1, 0};
+    managed.flags = is_copy ? DLPACK_FLAG_BITMASK_IS_COPIED : 0;
+  }
 
   // A consumer renames the capsule, and from then on calls the deleter itself.
   PyObject* capsule = PyCapsule_New(&managed, kCapsuleName<Managed>, [](PyObject* self) {
     if (auto* unconsumed = held_by<Managed>(self)) unconsumed->deleter(unconsumed);
   });
   if (capsule == nullptr) throw nb::python_error();
-  [[maybe_unused]] const Export* now_the_capsules = owner.release();
+  [[maybe_unused]] const Export* owned_by_capsule = owner.release();
   return nb::steal(capsule);
 }
 
@@ -64,6 +67,13 @@ nb::object export_as(const Array& array, bool as_bits) {
 std::optional<DType> dtype_from(DLDataType dtype) {
   for (const auto& [known, code] : kTypeCodes) {
     if (dtype.code == code && dtype.bits == 8 * size_of(known) && dtype.lanes == 1) return known;
+  }
+  return std::nullopt;
+}
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const auto& [known, code] : kTypeCodes) {
+    if (cascadekv::name_of(known) == name) return known;
   }
   return std::nullopt;
 }
@@ -126,9 +136,9 @@ Stream current_stream(const DLPackExchangeAPI& api, Device device) {
   return stream;
 }
 
-nb::object export_array(const Array& array, bool is_versioned, bool as_bits) {
-  return is_versioned ? export_as<DLManagedTensorVersioned>(array, as_bits)
-                      : export_as<DLManagedTensor>(array, as_bits);
+nb::object export_array(const Array& array, bool is_versioned, bool is_copy, bool as_bits) {
+  return is_versioned ? export_as<DLManagedTensorVersioned>(array, is_copy, as_bits)
+                      : export_as<DLManagedTensor>(array, is_copy, as_bits);
 }
 
 }  // namespace cascadekv::python

@@ -14,6 +14,7 @@ namespace cascadekv::python {
 namespace nb = nanobind;
 
 std::optional<DType> dtype_from(DLDataType dtype);
+std::optional<DType> dtype_named(std::string_view name);
 inline std::optional<Device> device_from(DLDevice device) {
   switch (device.device_type) {
     case kDLCPU:
@@ -42,7 +43,8 @@ Stream current_stream(const DLPackExchangeAPI& api, Device device);
 
 /// What DLPack shows of an array: a Vulkan one is host memory, if the host can see it.
 Tensor exported_tensor(const Array& array);
-/// A capsule that shares the array's memory. `as_bits` presents the elements as unsigned integers.
-nb::object export_array(const Array& array, bool is_versioned, bool as_bits);
+/// A capsule that shares the array's memory. `is_copy` tells the consumer that it is the only owner.
+/// `as_bits` presents the elements as unsigned integers.
+nb::object export_array(const Array& array, bool is_versioned, bool is_copy, bool as_bits);
 
 }  // namespace cascadekv::python

@@ -5,7 +5,7 @@ namespace {
 
 void bind_errors(nb::module_& module) {
   const nb::exception<DeviceError> device_error(module, "DeviceError", PyExc_RuntimeError);
-  device_error.attr("__module__") = "cascadekv";
+  module.attr("PerformanceWarning") = performance_warning();
   device_error.attr("__doc__") = "A device's driver is missing or has failed.";
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
@@ -21,6 +21,14 @@ void bind_errors(nb::module_& module) {
 }
 
 }  // namespace
+
+nb::handle performance_warning() {
+  static const nb::handle type = PyErr_NewExceptionWithDoc(
+      "cascadekv._core.PerformanceWarning", "A call is right, but its arrays forced a much slower kernel.",
+      PyExc_RuntimeWarning, nullptr);
+  return type;
+}
+
 }  // namespace cascadekv::python
 
 NB_MODULE(_core, module) {
@@ -30,4 +38,5 @@ NB_MODULE(_core, module) {
   cascadekv::python::bind_runtime(module);
   cascadekv::python::bind_states(module);
   cascadekv::python::bind_attention(module);
+  cascadekv::python::bind_cache(module);
 }

@@ -1,15 +1,15 @@
 """Shared-prefix attention from an ordinary page table, on CPU, CUDA and Vulkan."""
 
-from . import _core, reference
-from ._append import append_kv
-from ._array import Array, empty, to_device
-from ._attention import Plan, attention, paged_attention, plan
-from ._cache import KVCache, Sequence, Step
-from ._core import DeviceError
-from ._description import Description, Node
-from ._devices import Device, devices, get_num_threads, set_num_threads, synchronize
-from ._merge import merge_state, merge_state_in_place, merge_states
-from ._tables import Level, PageTable
+from . import _core, reference, typing
+from ._cache import KVCache, Step
+from ._core import DeviceError, PerformanceWarning, Sequence
+from ._frameworks.array import Array, empty, to_device
+from ._operations.description import Description, Node
+from ._operations.devices import Device, devices, get_num_threads, set_num_threads, synchronize
+from ._operations.tables import Level, PageTable
+from ._public.append import append_kv
+from ._public.attention import Plan, attention, paged_attention, plan
+from ._public.merge import merge_state, merge_state_in_place, merge_states
 from .typing import Capacity, State
 
 __version__ = _core.version
@@ -24,6 +24,7 @@ __all__ = [
     "Level",
     "Node",
     "PageTable",
+    "PerformanceWarning",
     "Plan",
     "Sequence",
     "State",
@@ -42,4 +43,5 @@ __all__ = [
     "set_num_threads",
     "synchronize",
     "to_device",
+    "typing",
 ]

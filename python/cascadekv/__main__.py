@@ -4,9 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import __version__, _core
+from . import __version__, _core, devices
 from ._demo import demo
-from ._devices import devices
 
 
 def info() -> None:

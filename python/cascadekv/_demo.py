@@ -9,11 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import reference
-from ._array import empty, to_device
-from ._attention import plan
-from ._devices import devices, synchronize
-from ._tables import PageTable
+from . import PageTable, devices, empty, plan, reference, synchronize, to_device
 from .typing import Share
 
 _Q_HEADS, _KV_HEADS, _DIM, _PAGE_SIZE = 32, 8, 128, 16

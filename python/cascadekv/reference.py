@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._tables import PageTable, Tables
+from ._operations.tables import PageTable, Tables
 from .typing import (
     Capacity,
     DeviceLike,
@@ -244,7 +244,7 @@ def _merge(values: _Floats, lse: _Floats) -> tuple[_Floats, _Floats]:
 def _places(table: Tables) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
     """The page and slot of every token of every request."""
     if isinstance(table, PageTable):
-        indices, size = table.indices.astype(np.int64), table.page_size
+        indices, size = table.indices.astype(np.int64), int(table.page_size)
         return [
             (indices[first + np.arange(length) // size], np.arange(length) % size)
             for first, length in zip(table.indptr[:-1], table.lengths, strict=True)

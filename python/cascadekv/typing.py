@@ -5,6 +5,20 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
+__all__ = [
+    "DTypeLike",
+    "DeviceLike",
+    "Integers",
+    "Layout",
+    "LseBase",
+    "RunOptions",
+    "Scale",
+    "Share",
+    "StreamLike",
+    "Tensor",
+    "dtype_name",
+]
+
 #: Any DLPack array: NumPy, torch, CuPy, JAX or `Array`.
 Tensor: TypeAlias = Any
 #: A list, or an array of any integer type on any device.
@@ -17,9 +31,11 @@ DeviceLike: TypeAlias = Any
 StreamLike: TypeAlias = Any
 #: A number, or a float32 array `[kv_heads]` or `[]` on the cache's device.
 Scale: TypeAlias = float | Any
-
+#: The order of a cache's axes.
 Layout: TypeAlias = Literal["NHD", "HND", "packed4"]
+#: The base of the logarithm in an LSE.
 LseBase: TypeAlias = Literal["e", "2"]
+#: Whether a plan shares the prefixes that it finds.
 Share: TypeAlias = Literal["auto", "always", "off"]
 
 
@@ -45,23 +61,32 @@ class Capacity(NamedTuple):
 
 
 class RunOptions(TypedDict, total=False):
-    """The keyword arguments that every form of attention takes. `Plan.run` explains them."""
+    """The keyword arguments that every form of attention takes."""
 
     layout: Layout
+    """By default "NHD", for pages `[pages, page_size, kv_heads, dim]`, or "HND" for
+    `[pages, kv_heads, page_size, dim]`."""
     scale: float | None
+    """Multiplies `q.k`. The default is `dim ** -0.5`."""
     softcap: float | None
+    """Turns a score into `softcap * tanh(score / softcap)`, before the mask."""
     sinks: Tensor | None
+    """`[q_heads]` logits that join each row's softmax with a zero value, and count in its LSE."""
     mask: Tensor | None
+    """`[rows, M]` or `[rows, q_heads, M]` over the last M keys of each request. It is bool (True is visible)
+    or additive (float32 or the dtype of `q`; -1e38 and below hide the key)."""
     k_scale: Scale | None
+    """float8 keys are stored as `x / k_scale`. A number, or a float32 array `[kv_heads]`."""
     v_scale: Scale | None
+    """The same for values."""
     return_lse: bool
+    """Return a `State`. `out` is then a `State` too."""
     lse_base: LseBase
+    """Give "2" for a base-2 LSE."""
     out: Tensor | State | None
+    """Where to write, in the dtype of `q` or float32."""
     out_dtype: DTypeLike | None
-
-
-#: NumPy has these only through ml_dtypes, and cannot export them.
-ML_DTYPES = ("bfloat16", "float8_e4m3fn")
+    """Give "float32" for a float32 result."""
 
 
 def dtype_name(dtype: DTypeLike) -> str:
@@ -69,14 +94,3 @@ def dtype_name(dtype: DTypeLike) -> str:
     if isinstance(dtype, type) and (issubclass(dtype, np.generic) or hasattr(dtype, "dtype")):
         return np.dtype(dtype).name
     return str(dtype).removeprefix("torch.")
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name not in ML_DTYPES:
-        return np.dtype(name)
-    try:
-        import ml_dtypes
-    except ImportError as error:
-        raise TypeError(f"a NumPy array of {name} needs the ml_dtypes package; install it") from error
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
-    return dtype

@@ -54,8 +54,7 @@ class Append : public DeviceTest {
  protected:
   void check(const Form& form, DType dtype, int64_t dim, DType slot_dtype) {
     SCOPED_TRACE(testing::Message() << form.name << ", " << name_of(dtype) << ", dim " << dim);
-    Values slots{7, -1, 0, kSlots - 1, kSlots, 12, -9, 5};
-    if (slot_dtype == DType::int64) slots.push_back(0x1p32 + 3);
+    const Values slots{7, -1, 0, kSlots - 1, 12, -1, 5};
     const Buffer k_cache = random.normal(form.shape(dim, true), dtype);
     const Buffer v_cache = random.normal(form.shape(dim, false), dtype);
     const Buffer packed = random.normal({std::ssize(slots), 2, kHeads, dim}, dtype);
@@ -68,7 +67,7 @@ class Append : public DeviceTest {
 
     for (int64_t token = 0; token < std::ssize(slots); ++token) {
       const auto slot = static_cast<int64_t>(slots[token]);
-      if (slot < 0 || slot >= kSlots) continue;
+      if (slot == -1) continue;
       form.store(k_cache, true, slot, select(select(packed, 0, token), 0, 0));
       form.store(v_cache, false, slot, select(select(packed, 0, token), 0, 1));
     }
@@ -79,7 +78,7 @@ class Append : public DeviceTest {
 
 CASCADEKV_INSTANTIATE(Small, Append, on_each_family());
 
-TEST_P(Append, WritesItsSlotsAndSkipsBadOnes) {
+TEST_P(Append, WritesItsSlotsAndSkipsMinusOne) {
   for (const Form& form : kForms) {
     check(form, DType::float16, 128, DType::int32);
     check(form, DType::bfloat16, form.layout == Layout::packed4 ? 4 : 7, DType::int64);
@@ -94,7 +93,8 @@ TEST_P(Append, TakesRandomStridesAndDTypes) {
     const DType dtype = random.pick({DType::float16, DType::bfloat16, DType::float32, DType::float8_e4m3fn});
     const bool quantizes = dtype != DType::float8_e4m3fn && random.chance(0.3);
     const double scale = random.pick({0x1p-8, 1.0, 4.0});
-    const std::vector<int32_t> order = random.permutation(kSlots + 1);  // The highest is outside the cache.
+    std::vector<int32_t> order = random.permutation(kSlots + 1);
+    std::ranges::replace(order, kSlots, -1);
     const Values slots(order.begin(), order.begin() + random.between(1, kSlots));
 
     Stage stage(device, random);
@@ -108,7 +108,7 @@ TEST_P(Append, TakesRandomStridesAndDTypes) {
       caches.push_back(stage.place(cache));
       tokens.push_back(stage.place(fresh));
       for (int64_t token = 0; token < std::ssize(slots); ++token) {
-        if (order[token] < kSlots) form.store(cache, is_key, order[token], select(stored, 0, token));
+        if (order[token] >= 0) form.store(cache, is_key, order[token], select(stored, 0, token));
       }
     }
     const DType slot_dtype = random.pick({DType::int32, DType::int64});
@@ -118,6 +118,23 @@ TEST_P(Append, TakesRandomStridesAndDTypes) {
     EXPECT_TRUE(same_bits(caches[0], expected[0]) && same_bits(caches[1], expected[1]));
     EXPECT_TRUE(stage.has_intact_guards());
   });
+}
+
+TEST_P(Append, ReportsASlotOutsideTheCacheOnceAndStoresNothingThere) {
+  const Buffer before = random.normal({2, kPages + 2, kPageSize, kHeads, 8}, DType::float16);
+  const Buffer pools = copy_to(before, device);
+  const Buffer token = filled(1, {1, kHeads, 8}, DType::float16, device);
+  const auto cache = [&](int side) { return select(pools, 0, side).slice(0, 1, kPages + 1); };
+  for (const double slot : {-2.0, -9.0, double{kSlots}, 0x1p32 + 3}) {
+    const Buffer slots = filled(slot, {1}, DType::int64, device);
+    const auto append_and_wait = [&] {
+      append_kv(cache(0), cache(1), token, token, slots);
+      synchronize(device);
+    };
+    EXPECT_THROW(append_and_wait(), ValueError);
+    synchronize(device);
+  }
+  EXPECT_TRUE(same_bits(pools, before));
 }
 
 TEST_P(Append, RefusedCallsWriteNothing) {

@@ -82,7 +82,7 @@ TEST_P(BackendContract, MovesAPoolAsOnePage) {
 
 TEST_P(BackendContract, AnExecutorNamesItsFamily) {
   const auto executor = backend().create_executor({8, 2, 64, 64, DType::float16, DType::float16});
-  EXPECT_EQ(executor->kernel(), GetParam().family);
+  EXPECT_EQ(executor->kernel().family, GetParam().family);
 }
 
 /// A view of the first channels of each head.

@@ -93,7 +93,7 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
                     .merges = {},
                     .slicing = {shape, cpu::kMaxTileRows}},
                    {});
-    executor->attend(arguments, {});
+    executor->attend(arguments, {}, nullptr);
     for (size_t index = 0; index < out.size(); ++index) {
       ASSERT_PRED2(is_same_value, out[index], cpu::to_float(values[index % kCodes])) << index;
     }

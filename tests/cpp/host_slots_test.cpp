@@ -13,8 +13,8 @@ CASCADEKV_INSTANTIATE(Small, HostSlots, on_each_family());
 TEST_P(HostSlots, StoreWhatDeviceSlotsStore) {
   constexpr int64_t kTokens = 600;  // More than one CUDA launch takes.
   std::vector<int64_t> slots(kTokens);
-  for (int64_t token = 0; token < kTokens; ++token) slots[token] = token * 7 % 601 - 3;  // Some are outside.
-  const Buffer before = random.normal({2, 37, 16, 2, 8}, DType::float16);
+  for (int64_t token = 0; token < kTokens; ++token) slots[token] = token * 7 % 601 - 1;
+  const Buffer before = random.normal({2, 38, 16, 2, 8}, DType::float16);
   const Buffer expected = copy_to(before, device);
   const Buffer actual = copy_to(before, device);
   const Buffer tokens = moved_to(random.normal({2, kTokens, 2, 8}, DType::float16), device);
@@ -23,6 +23,7 @@ TEST_P(HostSlots, StoreWhatDeviceSlotsStore) {
   };
 
   EXPECT_THROW(append(actual, std::span(slots).first(kTokens - 1)), ValueError);
+  EXPECT_THROW(append(actual, std::vector<int64_t>(kTokens, 38 * 16)), ValueError);
   if (device.kind == DeviceKind::vulkan) {
     EXPECT_THROW(append(actual, slots), ValueError);
   } else {

@@ -7,6 +7,7 @@
 #include <span>
 #include <variant>
 
+#include "cascadekv/allocator.h"
 #include "cascadekv/description.h"
 #include "cascadekv/kv.h"
 #include "cascadekv/tensor.h"
@@ -60,6 +61,7 @@ struct RunOptions {
   std::optional<Tensor> mask{};
   LseBase lse_base = LseBase::e;
   CacheScales scales{};
+  Allocator* allocator = nullptr;  ///< Lends a CUDA run its workspace; by default the library's own does.
 };
 
 struct Output {
@@ -67,7 +69,7 @@ struct Output {
   std::optional<Tensor> lse{};  ///< float32, the shape of q without `dim`.
 };
 
-/// The schedule of one step and its workspace: plan once, then run for each layer.
+/// The schedule of one step: plan once, then run for each layer.
 /// Calls on one plan take effect one after another, also from several threads or streams.
 class Plan {
  public:
@@ -78,9 +80,10 @@ class Plan {
   ~Plan();
 
   /// q is [rows, q_heads, dim], the requests back to back.
-  void run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
-           const RunOptions& options = {}, Stream stream = {});
-  /// Plans another batch into the same buffers. If it throws, the plan is as it was.
+  KernelChoice run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
+                   const RunOptions& options = {}, Stream stream = {});
+  /// Plans another batch into the same buffers. If it throws, the plan is as it was. Without a capacity,
+  /// it throws ValueError while a CUDA graph that captured `run` lives, since that would replay the old step.
   void update(const Batch& batch, Stream stream = {});
 
   [[nodiscard]] Description describe() const;
@@ -92,14 +95,14 @@ class Plan {
 };
 
 /// Plans and runs in one call.
-void paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Batch& batch,
-                     const Output& output, const PlanOptions& plan_options = {},
-                     const RunOptions& run_options = {}, const Placement& placement = {});
+KernelChoice paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+                             const Batch& batch, const Output& output, const PlanOptions& plan_options = {},
+                             const RunOptions& run_options = {}, const Placement& placement = {});
 
 /// Attention of q [rows, q_heads, dim] to dense K and V. Every tensor but `sinks` may have a leading batch
 /// axis.
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& output,
-               const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
-               const Placement& placement = {});
+KernelChoice attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& output,
+                       const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
+                       const Placement& placement = {});
 
 }  // namespace cascadekv

@@ -1,8 +1,10 @@
 // The whole public API.
 #pragma once
 
+#include "cascadekv/allocator.h"
 #include "cascadekv/array.h"
 #include "cascadekv/attention.h"
+#include "cascadekv/cache.h"
 #include "cascadekv/description.h"
 #include "cascadekv/device.h"
 #include "cascadekv/errors.h"

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 #include <vector>
 
 namespace cascadekv {
@@ -21,6 +23,18 @@ struct Description {
   std::int64_t partial_states = 0;       ///< Each is float32 [q_heads, dim].
   std::int64_t bytes_read = 0;           ///< Of K and V in one run, a shared node counted once.
   std::int64_t bytes_read_unshared = 0;  ///< The same if each request read its own keys.
+  std::string kernel;   ///< The family that the last run took or, before one, the family planned for.
+  std::string variant;  ///< The exact CUDA kernel of the last run.
+  /// For partial states. A run borrows it, so plans share it. With a capacity on CUDA: what a graph takes.
+  std::int64_t workspace_bytes = 0;
+};
+
+/// The kernel that a run took. The strings are static.
+struct KernelChoice {
+  std::string_view family;
+  std::string_view variant{};
+  /// Empty, or why the arrays forced a slower family than the one planned for.
+  std::string_view fallback_cause{};
 };
 
 }  // namespace cascadekv

@@ -55,10 +55,14 @@ std::vector<MissingBackend> missing_backends();
 
 /// Blocks until the work queued on `stream` is done.
 void synchronize(Device device, Stream stream = {});
-/// Makes later work on `later` wait for what is now queued on `earlier`, without blocking the host.
+/// Makes later work on `later` wait for what is now queued on `earlier`, without blocking the host. A graph
+/// cannot wait for work outside it, so this does nothing if only `later` is being captured.
 void order_streams(Device device, Stream earlier, Stream later);
+/// Whether work on `stream` goes into a CUDA graph.
+bool is_capturing(Device device, Stream stream);
 
-/// Threads for CPU calls, the caller's included. The default is the size of the CPU affinity mask.
+/// Threads for CPU calls, the caller's included. The default is the cores that the process may use,
+/// within its cgroup quota and OMP_NUM_THREADS.
 void set_num_threads(int count);
 int get_num_threads();
 

@@ -24,6 +24,11 @@ struct MemoryError : Error {
   using Error::Error;
 };
 
+/// A CUDA allocation failed. The call may succeed once a framework has returned the memory that it caches.
+struct DeviceMemoryError : MemoryError {
+  using MemoryError::MemoryError;
+};
+
 /// A missing or failing driver.
 struct DeviceError : Error {
   using Error::Error;

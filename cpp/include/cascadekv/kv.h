@@ -45,7 +45,8 @@ struct CacheScales {
 };
 
 /// Stores k and v [tokens, kv_heads, dim] at `slots` (int32 or int64 [tokens]): page * page_size + offset,
-/// or the token index in a dense cache. A slot outside the cache, such as -1, is skipped.
+/// or the token index in a dense cache. Slot -1 is skipped. Any other slot outside the cache is a ValueError:
+/// from this call if the slots are in host memory, or else from the device's first call after the kernel ran.
 /// k and v have the cache's dtype. A float8 cache also takes wider ones, which it scales, rounds and
 /// saturates.
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,

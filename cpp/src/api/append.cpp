@@ -1,60 +1,86 @@
+#include "api/append.h"
+
 #include "api/cache_view.h"
+#include "api/views.h"
 #include "cascadekv/kv.h"
 
 namespace cascadekv {
 namespace {
 
-/// All but the slots.
-AppendArguments checked(const Call& call, const Tensor& k_pages, const Tensor& v_pages, const Tensor& k,
-                        const Tensor& v, Layout layout, const CacheScales& scales) {
+/// Checks all but the slots.
+CacheArgument check_append(Call& call, const Tensor& k_pages, const Tensor& v_pages, const Tensor& k,
+                           const Tensor& v, Layout layout, const CacheScales& scales) {
   const bool is_dense = layout == Layout::packed4 || k_pages.rank == 3;
   const CacheShape shape = is_dense ? CacheShape{layout, std::nullopt, {"tokens"}}
                                     : CacheShape{layout, Axis{"pages"}, {"page_size"}};
-  const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages}, shape, true);
-
-  if (cache.dtype != DType::float8_e4m3fn) {
-    call.dtype({"k", k}, {cache.dtype});
-  } else if (k.dtype != cache.dtype) {
+  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, scales, shape, true);
+  const bool is_quantized = k_pages.dtype == DType::float8_e4m3fn && k.dtype != k_pages.dtype;
+  if (is_quantized) {
     call.floating({"k", k});
   } else if (scales.k.index() != 0 || scales.v.index() != 0) {
     call.fail("k is float8_e4m3fn and is stored as it is, expected no k_scale or v_scale");
   }
-  call.dtype({"v", v}, {k.dtype});
-  call.input({"k", k}, {{"tokens"}, {"kv_heads", cache.kv_heads}, {"dim", cache.qk_dim}});
-  const Axis tokens{"tokens", k.shape[0]};
-  call.input({"v", v}, {tokens, {"kv_heads", cache.kv_heads}, {"dim", cache.qk_dim}});
-  return {.cache = with_scales(call, cache, scales),
-          .k = rows_view(call.placed(k)),
-          .v = rows_view(call.placed(v)),
-          .slots = {},
-          .tokens = call.extent({"k", k}, 0)};
+  check_new_tokens(call, k, v, is_quantized ? k.dtype : k_pages.dtype, {"tokens"}, cache.format());
+  return cache;
+}
+
+void check_host_slots(const Call& call, IndexView slots, int64_t tokens, const CacheView& format) {
+  for (int64_t token = 0; token < tokens; ++token) {
+    const int64_t slot = slots[token];
+    if (slot == -1 || (slot >= 0 && format.page_size > 0 && slot / format.page_size < format.pages)) continue;
+    call.fail("slots[", token, "] is ", slot, ", expected -1 or one of the cache's ",
+              format.pages * format.page_size, " slots");
+  }
+}
+
+void launch(const Call& call, Staging& staging, const CacheArgument& cache, const Tensor& k, const Tensor& v,
+            IndexView slots, bool has_host_slots, Stream stream) {
+  const AppendArguments arguments{.cache = cache.view(staging),
+                                  .k = rows_view(staging.input(k)),
+                                  .v = rows_view(staging.input(v)),
+                                  .slots = slots,
+                                  .tokens = static_cast<int32_t>(k.shape[0]),
+                                  .has_host_slots = has_host_slots};
+  if (k.elements() > 0 && arguments.cache.page_size > 0) call.backend().append(arguments, stream);
+  staging.finish();
 }
 
 }  // namespace
 
+void check_new_tokens(Call& call, const Tensor& k, const Tensor& v, DType dtype, Axis tokens,
+                      const CacheView& format) {
+  call.dtype({"k", k}, {dtype});
+  call.dtype({"v", v}, {dtype});
+  call.input({"k", k}, {tokens, {"kv_heads", format.kv_heads}, {"dim", format.qk_dim}});
+  tokens.size = call.extent({"k", k}, 0);
+  call.input({"v", v}, {tokens, {"kv_heads", format.kv_heads}, {"dim", format.v_dim}});
+}
+
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
                const Tensor& slots, Layout layout, const Placement& placement, const CacheScales& scales) {
-  const Call call("append_kv", {"k_pages", k_pages}, placement);
-  AppendArguments arguments = checked(call, k_pages, v_pages, k, v, layout, scales);
-  arguments.slots = call.indices({"slots", slots}, {{"tokens", arguments.tokens}});
-  if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
-  call.finish();
+  Call call("append_kv", {"k_pages", k_pages}, placement);
+  const CacheArgument cache = check_append(call, k_pages, v_pages, k, v, layout, scales);
+  call.indices({"slots", slots}, {{"tokens", k.shape[0]}});
+  if (slots.device == Device{}) check_host_slots(call, index_view(slots), k.shape[0], cache.format());
+  Staging staging(call.device());
+  launch(call, staging, cache, k, v, index_view(staging.input(slots)), false, placement.stream);
 }
 
 void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
                std::span<const std::int64_t> slots, Layout layout, const Placement& placement,
                const CacheScales& scales) {
-  const Call call("append_kv", {"k_pages", k_pages}, placement);
+  Call call("append_kv", {"k_pages", k_pages}, placement);
   if (call.device().kind == DeviceKind::vulkan) {
     call.fail("slots is a span, which Vulkan does not take; pass a Tensor");
   }
-  AppendArguments arguments = checked(call, k_pages, v_pages, k, v, layout, scales);
-  if (std::ssize(slots) != arguments.tokens) {
-    call.fail("slots has ", slots.size(), " entries, expected ", arguments.tokens, ", one for each token");
+  const CacheArgument cache = check_append(call, k_pages, v_pages, k, v, layout, scales);
+  if (std::ssize(slots) != k.shape[0]) {
+    call.fail("slots has ", slots.size(), " entries, expected ", k.shape[0], ", one for each token");
   }
-  arguments.slots = {slots.data(), true};
-  arguments.has_host_slots = true;
-  if (k.elements() > 0 && k_pages.elements() > 0) call.backend().append(arguments, placement.stream);
+  const IndexView view{slots.data(), true};
+  check_host_slots(call, view, k.shape[0], cache.format());
+  Staging staging(call.device());
+  launch(call, staging, cache, k, v, view, true, placement.stream);
 }
 
 }  // namespace cascadekv

@@ -11,10 +11,10 @@ namespace {
 
 /// Brings the whole address range that a device tensor spans into `storage`, and views it there.
 Tensor mirror_on_host(const Tensor& tensor, std::vector<char>& storage) {
-  const Reach reach(tensor);
-  storage.resize(reach.bytes);
-  backend_for(tensor.device).copy_to_host(storage.data(), reach.begin, reach.bytes);
-  return reach.moved_to(storage.data(), {}, tensor);
+  const ByteRange range(tensor);
+  storage.resize(range.bytes);
+  backend_for(tensor.device).copy_to_host(storage.data(), range.begin, range.bytes);
+  return range.moved_to(storage.data(), {}, tensor);
 }
 
 }  // namespace
@@ -32,8 +32,8 @@ Array Array::view(const Tensor& part) const {
     viewed.tensor_.data = tensor_.data;
     return viewed;
   }
-  const Reach inner(part);
-  const Reach outer(tensor_);
+  const ByteRange inner(part);
+  const ByteRange outer(tensor_);
   if (part.device != tensor_.device || tensor_.elements() == 0 || inner.begin < outer.begin ||
       inner.end() > outer.end()) {
     throw ValueError("Array::view: part reaches outside the array, expected a view of its tensor");

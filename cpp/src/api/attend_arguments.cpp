@@ -2,36 +2,9 @@
 
 #include <cmath>
 
-#include "api/cache_view.h"
+#include "api/views.h"
 
 namespace cascadekv {
-namespace {
-
-constexpr int64_t kMaxHeads = 1 << 16;
-
-void add_scalars(const Call& call, const RunOptions& options, int32_t dim, AttendArguments& arguments) {
-  const double scale = options.scale.value_or(1 / std::sqrt(dim));
-  arguments.scale = static_cast<float>(scale);
-  if (!std::isfinite(arguments.scale)) call.fail("scale is ", scale, ", expected a finite float32");
-  if (!options.softcap) return;
-  arguments.softcap = static_cast<float>(*options.softcap);
-  if (!std::isnormal(arguments.softcap) || arguments.softcap < 0) {
-    call.fail("softcap is ", *options.softcap, ", expected a finite float32 above 0");
-  }
-}
-
-void add_mask(const Call& call, const Tensor& mask, const Heads& heads, const Axes& rows,
-              AttendArguments& arguments) {
-  const bool is_per_head = mask.rank > rows.rank() + 1;
-  call.dtype({"mask", mask}, {DType::boolean, DType::float32, heads.dtype});
-  call.input({"mask", mask},
-             is_per_head ? rows.then({{"q_heads", heads.q_heads}, {"M"}}) : rows.then({{"M"}}));
-  if (mask.elements() == 0) return;
-  arguments.mask = rows_view(call.placed(mask), rows.rank() == 2, is_per_head);
-  arguments.mask_columns = mask.shape[mask.rank - 1];
-}
-
-}  // namespace
 
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options) {
   const DType kv_dtype = options.kv_dtype.value_or(shape.dtype);
@@ -58,34 +31,52 @@ Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions&
           options.batch_invariant};
 }
 
-AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axes& rows, const Tensor& q,
-                                 const CacheView& cache, const Output& output, const RunOptions& options) {
-  const bool is_batched = rows.rank() == 2;
-  const Axes lse_axes = rows.then({{"q_heads", heads.q_heads}});
-  const Axes q_axes = lse_axes.then({{"dim", heads.qk_dim}});
+void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor& q, const Output& output,
+                  const RunOptions& options) {
+  const Axes row_heads = rows.then({{"q_heads", heads.q_heads}});
   call.dtype({"q", q}, {heads.dtype});
-  call.input({"q", q}, q_axes);
+  call.input({"q", q}, row_heads.then({{"dim", heads.qk_dim}}));
   call.dtype({"out", output.out}, {heads.dtype, DType::float32});
-  call.output({"out", output.out}, q_axes);
-
-  AttendArguments arguments;
-  arguments.q = rows_view(call.placed(q), is_batched);
-  arguments.cache = with_scales(call, cache, options.scales);
-  arguments.result.out = rows_view(call.placed(output.out, true), is_batched);
-  arguments.result.lse_from_log2 = from_log2(options.lse_base);
+  call.output({"out", output.out}, row_heads.then({{"dim", heads.v_dim}}));
   if (output.lse) {
     call.dtype({"out.lse", *output.lse}, {DType::float32});
-    call.output({"out.lse", *output.lse}, lse_axes);
-    arguments.result.lse = rows_view(call.placed(*output.lse, true), is_batched);
+    call.output({"out.lse", *output.lse}, row_heads);
   }
   if (options.sinks) {
     call.floating({"sinks", *options.sinks});
     call.input({"sinks", *options.sinks}, {{"q_heads", heads.q_heads}});
-    arguments.result.sinks = {
-        .data = call.placed(*options.sinks).data, .head_stride = 1, .dtype = options.sinks->dtype};
   }
-  if (options.mask) add_mask(call, *options.mask, heads, rows, arguments);
-  add_scalars(call, options, heads.qk_dim, arguments);
+  if (options.mask) {
+    call.dtype({"mask", *options.mask}, {DType::boolean, DType::float32, heads.dtype});
+    call.input({"mask", *options.mask},
+               (options.mask->rank > row_heads.rank() ? row_heads : rows).then({{"M"}}));
+  }
+  if (options.scale && !std::isfinite(static_cast<float>(*options.scale))) {
+    call.fail("scale is ", *options.scale, ", expected a finite float32");
+  }
+  if (options.softcap && (!std::isnormal(static_cast<float>(*options.softcap)) || *options.softcap < 0)) {
+    call.fail("softcap is ", *options.softcap, ", expected a finite float32 above 0");
+  }
+}
+
+AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheView& cache,
+                                 const Output& output, const RunOptions& options) {
+  const bool is_batched = q.rank == 4;
+  AttendArguments arguments;
+  arguments.q = rows_view(staging.input(q), is_batched);
+  arguments.cache = cache;
+  arguments.scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(cache.qk_dim)));
+  arguments.softcap = static_cast<float>(options.softcap.value_or(0));
+  arguments.result.out = rows_view(staging.output(output.out), is_batched);
+  arguments.result.lse_from_log2 = from_log2(options.lse_base);
+  if (output.lse) arguments.result.lse = rows_view(staging.output(*output.lse), is_batched);
+  if (const auto& sinks = options.sinks) {
+    arguments.result.sinks = {.data = staging.input(*sinks).data, .head_stride = 1, .dtype = sinks->dtype};
+  }
+  if (const auto& mask = options.mask; mask && mask->elements() > 0) {
+    arguments.mask = rows_view(staging.input(*mask), is_batched, mask->rank == q.rank);
+    arguments.mask_columns = mask->shape[mask->rank - 1];
+  }
   return arguments;
 }
 

@@ -1,15 +1,19 @@
-// Checks the tensors and options that every form of attention takes.
+// The tensors and options that every form of attention takes.
 #pragma once
 
 #include "api/call.h"
+#include "api/staging.h"
 #include "cascadekv/attention.h"
 
 namespace cascadekv {
 
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options);
 
-/// `rows` is the shape of q before its heads: [rows] or [batch, rows]. `cache` has been checked.
-AttendArguments attend_arguments(const Call& call, const Heads& heads, const Axes& rows, const Tensor& q,
-                                 const CacheView& cache, const Output& output, const RunOptions& options);
+/// `rows` is the shape of q before its heads: [rows] or [batch, rows]. The cache and its scales are left out.
+void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor& q, const Output& output,
+                  const RunOptions& options);
+
+AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheView& cache,
+                                 const Output& output, const RunOptions& options);
 
 }  // namespace cascadekv

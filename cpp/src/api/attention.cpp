@@ -5,6 +5,7 @@
 
 #include "api/attend_arguments.h"
 #include "api/cache_view.h"
+#include "api/fork_safe_mutex.h"
 #include "api/loaded_plan.h"
 
 namespace cascadekv {
@@ -20,10 +21,10 @@ PlanOptions noticing_float8(PlanOptions options, const Tensor& k) {
 
 struct Plan::Body {
   Body(const Call& call, const HeadShape& shape, const PlanOptions& options)
-      : device(call.device()), plan(call, shape, options) {}
+      : device(call.device()), plan(call, checked_heads(call, shape, options), options) {}
 
   Device device;
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   LoadedPlan plan;
 };
 
@@ -38,11 +39,11 @@ Plan::Plan(Plan&&) noexcept = default;
 Plan& Plan::operator=(Plan&&) noexcept = default;
 Plan::~Plan() = default;
 
-void Plan::run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
-               const RunOptions& options, Stream stream) {
+KernelChoice Plan::run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
+                       const RunOptions& options, Stream stream) {
+  Call call("Plan.run", body_->device, "the plan");
   const std::scoped_lock lock(body_->mutex);
-  body_->plan.run_paged({"Plan.run", body_->device, "the plan"}, q, k_pages, v_pages, output, options,
-                        stream);
+  return body_->plan.run_paged(call, q, k_pages, v_pages, output, options, stream);
 }
 
 void Plan::update(const Batch& batch, Stream stream) {
@@ -57,23 +58,25 @@ Description Plan::describe() const {
 
 Device Plan::device() const { return body_->device; }
 
-void paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Batch& batch,
-                     const Output& output, const PlanOptions& plan_options, const RunOptions& run_options,
-                     const Placement& placement) {
-  const Call call("paged_attention", {"q", q}, placement);
+KernelChoice paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+                             const Batch& batch, const Output& output, const PlanOptions& plan_options,
+                             const RunOptions& run_options, const Placement& placement) {
+  Call call("paged_attention", {"q", q}, placement);
   call.floating({"q", q});
   call.input({"q", q}, {{"rows"}, {"q_heads"}, {"dim"}});
-  const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages},
-                                     {paged_layout(call, run_options.layout), Axis{"pages"}, {"page_size"}});
-  LoadedPlan plan(call, {q.shape[1], cache.kv_heads, q.shape[2], q.dtype},
-                  noticing_float8(plan_options, k_pages));
+  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, run_options.scales,
+                            {paged_layout(call, run_options.layout), Axis{"pages"}, {"page_size"}});
+  const PlanOptions options = noticing_float8(plan_options, k_pages);
+  const HeadShape shape{q.shape[1], cache.format().kv_heads, q.shape[2], q.dtype};
+  LoadedPlan plan(call, checked_heads(call, shape, options), options);
   plan.load(call, batch, placement.stream);
-  plan.run_paged(call, q, k_pages, v_pages, output, run_options, placement.stream);
+  return plan.run_paged(call, q, k_pages, v_pages, output, run_options, placement.stream);
 }
 
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& output,
-               const PlanOptions& plan_options, const RunOptions& run_options, const Placement& placement) {
-  const Call call("attention", {"q", q}, placement);
+KernelChoice attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& output,
+                       const PlanOptions& plan_options, const RunOptions& run_options,
+                       const Placement& placement) {
+  Call call("attention", {"q", q}, placement);
   const bool is_batched = q.rank >= 4;
   const int first = is_batched ? 1 : 0;
   call.floating({"q", q});
@@ -83,23 +86,29 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& 
   const int64_t dim = q.shape[first + 2];
   const PlanOptions options = noticing_float8(plan_options, k);
   call.dtype({"k", k}, {options.kv_dtype.value_or(q.dtype)});
-  const CacheView cache = cache_view(
-      call, {"k", k}, {"v", v},
+  const CacheArgument cache(
+      call, {"k", k}, {"v", v}, run_options.scales,
       {run_options.layout, is_batched ? std::optional(batch) : std::nullopt, {"tokens"}, Axis::kAny, dim});
-  LoadedPlan plan(call, {q.shape[first + 1], cache.kv_heads, dim, q.dtype}, options);
-  const AttendArguments arguments =
-      attend_arguments(call, plan.heads(), (is_batched ? Axes{batch} : Axes{}).then({{"rows", rows}}), q,
-                       cache, output, run_options);
+  const int64_t tokens = cache.format().page_size;
+  const Heads heads =
+      checked_heads(call, {q.shape[first + 1], cache.format().kv_heads, dim, q.dtype}, options);
+  check_attend(call, heads, (is_batched ? Axes{batch} : Axes{}).then({{"rows", rows}}), q, output,
+               run_options);
 
   // Each batch entry is one page, so 0, 1, 2, ... serves as both indptr and indices.
   std::vector<int32_t> counting(batch.size + 1);
   std::iota(counting.begin(), counting.end(), 0);
-  const std::vector<int32_t> lengths(batch.size, static_cast<int32_t>(cache.page_size));
+  const std::vector<int32_t> lengths(batch.size, static_cast<int32_t>(tokens));
   const std::vector<int32_t> q_lens(batch.size, rows);
-  const PageTable table{counting, counting, lengths, std::max<int64_t>(1, cache.page_size)};
+  const PageTable table{counting, counting, lengths, std::max<int64_t>(1, tokens)};
+  LoadedPlan plan(call, heads, options);
   plan.load(call, {table, q_lens}, placement.stream);
-  plan.run(arguments, batch.size * rows, placement.stream);
-  call.finish();
+
+  Staging staging(call.device());
+  const KernelChoice kernel = plan.run(attend_arguments(staging, q, cache.view(staging), output, run_options),
+                                       batch.size * rows, placement.stream, run_options.allocator);
+  staging.finish();
+  return kernel;
 }
 
 }  // namespace cascadekv

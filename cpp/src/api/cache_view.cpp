@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "api/views.h"
+
 namespace cascadekv {
 namespace {
 
@@ -47,61 +49,74 @@ PagesView pages_view(const Tensor& tensor, int first, AxisOrder order) {
           .quad_stride = has_quads ? tensor.strides[first + order.quads] : 4};
 }
 
-HeadScales head_scales(const Call& call, std::string_view name, const Scale& scale, const CacheView& cache) {
-  if (std::holds_alternative<std::monostate>(scale)) return {};
-  if (cache.dtype != DType::float8_e4m3fn) {
-    call.fail(name, " is given for a cache of ", name_of(cache.dtype),
-              ", expected it only for float8_e4m3fn");
-  }
+HeadScales scale_view(Staging& staging, const Scale& scale) {
   if (const auto* each = std::get_if<Tensor>(&scale)) {
-    call.dtype({name, *each}, {DType::float32});
-    call.input({name, *each}, each->rank == 0 ? Axes{} : Axes{{"kv_heads", cache.kv_heads}});
-    return {.each = static_cast<const float*>(call.placed(*each).data), .stride = each->rank};
+    return {.each = static_cast<const float*>(staging.input(*each).data), .stride = each->rank};
   }
-  const double given = std::get<double>(scale);
-  const auto common = static_cast<float>(given);
-  if (!std::isnormal(common) || common < 0)
-    call.fail(name, " is ", given, ", expected a finite float32 above 0");
-  return {.common = common};
+  const auto* common = std::get_if<double>(&scale);
+  return {.common = common == nullptr ? 1 : static_cast<float>(*common)};
 }
 
 }  // namespace
 
-CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape& shape, bool is_written) {
+void check_scale(Call& call, std::string_view name, const Scale& scale, const CacheView& format) {
+  if (std::holds_alternative<std::monostate>(scale)) return;
+  if (format.dtype != DType::float8_e4m3fn) {
+    call.fail(name, " is given for a cache of ", name_of(format.dtype),
+              ", expected it only for float8_e4m3fn");
+  }
+  if (const auto* each = std::get_if<Tensor>(&scale)) {
+    call.dtype({name, *each}, {DType::float32});
+    call.input({name, *each}, each->rank == 0 ? Axes{} : Axes{{"kv_heads", format.kv_heads}});
+  } else if (const double given = std::get<double>(scale);
+             !std::isnormal(static_cast<float>(given)) || given < 0) {
+    call.fail(name, " is ", given, ", expected a finite float32 above 0");
+  }
+}
+
+CacheArgument::CacheArgument(Call& call, Argument k, Argument v, const CacheScales& scales,
+                             const CacheShape& shape, bool is_written)
+    : k_(k.tensor),
+      v_(v.tensor),
+      scales_(scales),
+      layout_(shape.layout),
+      has_outer_axis_(shape.outer),
+      is_written_(is_written) {
   const bool is_packed = shape.layout == Layout::packed4;
   if (is_packed && shape.dim != Axis::kAny && shape.dim % 4 != 0) {
     call.fail("layout is packed4, which needs a dim that is a multiple of 4, not ", shape.dim);
   }
   const auto check = is_written ? &Call::output : &Call::input;
-  const int first = shape.outer ? 1 : 0;
-  const AxisOrder k_order = axis_order(shape.layout, true);
-  const AxisOrder v_order = axis_order(shape.layout, false);
+  const int first = has_outer_axis_ ? 1 : 0;
+  const AxisOrder order = axis_order(shape.layout, true);
   call.dtype(k, {DType::float16, DType::bfloat16, DType::float32, DType::float8_e4m3fn});
-  call.dtype(v, {k.tensor.dtype});
-  (call.*check)(k, axes_of(shape, k_order));
+  call.dtype(v, {k_.dtype});
+  (call.*check)(k, axes_of(shape, order));
 
-  CacheView cache{.k = {},
-                  .v = {},
-                  .pages = shape.outer ? k.tensor.shape[0] : 1,
-                  .page_size = call.extent(k, first + k_order.slots),
-                  .kv_heads = call.extent(k, first + k_order.heads),
-                  .qk_dim = is_packed ? 4 * call.extent(k, first + k_order.quads, kMaxHeadDim / 4)
-                                      : call.extent(k, first + 2, kMaxHeadDim),
-                  .dtype = k.tensor.dtype};
-  cache.v_dim = cache.qk_dim;
+  format_.pages = has_outer_axis_ ? k_.shape[0] : 1;
+  format_.page_size = call.extent(k, first + order.slots);
+  format_.kv_heads = call.extent(k, first + order.heads);
+  format_.qk_dim = is_packed ? 4 * call.extent(k, first + order.quads, kMaxHeadDim / 4)
+                             : call.extent(k, first + 2, kMaxHeadDim);
+  format_.v_dim = format_.qk_dim;
+  format_.dtype = k_.dtype;
   CacheShape exact{
-      shape.layout, shape.outer, {shape.slots.name, cache.page_size}, cache.kv_heads, cache.qk_dim};
-  if (exact.outer) exact.outer->size = cache.pages;
-  (call.*check)(v, axes_of(exact, v_order));
-  cache.k = pages_view(call.placed(k.tensor, is_written), first, k_order);
-  cache.v = pages_view(call.placed(v.tensor, is_written), first, v_order);
-  return cache;
+      shape.layout, shape.outer, {shape.slots.name, format_.page_size}, format_.kv_heads, format_.v_dim};
+  if (exact.outer) exact.outer->size = format_.pages;
+  (call.*check)(v, axes_of(exact, axis_order(shape.layout, false)));
+  check_scale(call, "k_scale", scales.k, format_);
+  check_scale(call, "v_scale", scales.v, format_);
 }
 
-CacheView with_scales(const Call& call, CacheView cache, const CacheScales& scales) {
-  cache.k_scale = head_scales(call, "k_scale", scales.k, cache);
-  cache.v_scale = head_scales(call, "v_scale", scales.v, cache);
-  return cache;
+CacheView CacheArgument::view(Staging& staging) const {
+  const auto stage = is_written_ ? &Staging::output : &Staging::input;
+  const int first = has_outer_axis_ ? 1 : 0;
+  CacheView view = format_;
+  view.k = pages_view((staging.*stage)(k_), first, axis_order(layout_, true));
+  view.v = pages_view((staging.*stage)(v_), first, axis_order(layout_, false));
+  view.k_scale = scale_view(staging, scales_.k);
+  view.v_scale = scale_view(staging, scales_.v);
+  return view;
 }
 
 }  // namespace cascadekv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/call.h"
+#include "api/staging.h"
 #include "cascadekv/kv.h"
 
 namespace cascadekv {
@@ -14,11 +15,28 @@ struct CacheShape {
   int64_t dim = Axis::kAny;
 };
 
-/// Checks `k` against `shape`, and `v` against `k`.
-CacheView cache_view(const Call& call, Argument k, Argument v, const CacheShape& shape,
-                     bool is_written = false);
+/// K, V and their scales, as the caller gave them.
+class CacheArgument {
+ public:
+  /// Checks `k` against `shape`, and `v` and the scales against `k`.
+  CacheArgument(Call& call, Argument k, Argument v, const CacheScales& scales, const CacheShape& shape,
+                bool is_written = false);
 
-/// Checks the scales, which only a float8 cache may have.
-CacheView with_scales(const Call& call, CacheView cache, const CacheScales& scales);
+  /// The sizes and dtype, with no address.
+  [[nodiscard]] const CacheView& format() const { return format_; }
+  [[nodiscard]] CacheView view(Staging& staging) const;
+
+ private:
+  const Tensor& k_;
+  const Tensor& v_;
+  const CacheScales& scales_;
+  Layout layout_;
+  bool has_outer_axis_;
+  bool is_written_;
+  CacheView format_;
+};
+
+/// Only a float8 cache may have a scale. The values of an array are not read.
+void check_scale(Call& call, std::string_view name, const Scale& scale, const CacheView& format);
 
 }  // namespace cascadekv

@@ -49,7 +49,11 @@ Call::Call(std::string_view name, Argument anchor, const Placement& placement)
        "; move the arrays or leave device out");
 }
 
-Backend& Call::backend() const { return backend_for(device_); }
+Backend& Call::backend() const {
+  Backend& backend = backend_for(device_);
+  report_bad_slot(name_, backend);
+  return backend;
+}
 
 void Call::dtype(Argument argument, std::initializer_list<DType> allowed) const {
   if (std::ranges::find(allowed, argument.tensor.dtype) != allowed.end()) return;
@@ -61,13 +65,18 @@ void Call::floating(Argument argument) const {
   dtype(argument, {DType::float16, DType::bfloat16, DType::float32});
 }
 
+void Call::shape(Argument argument, const Axes& axes) const {
+  if (axes.matches(argument.tensor)) return;
+  fail(argument.name, " has shape ", shape_of(argument.tensor), ", expected ", axes.to_string());
+}
+
 void Call::check_view(Argument argument, const Axes& axes) const {
   const auto& [name, tensor] = argument;
   if (tensor.device != device_ && !(takes_host_arrays_ && tensor.device == Device{})) {
     fail(name, " is on ", tensor.device.name(), ", but ", anchor_, " is on ", device_.name(),
          "; put them on one device");
   }
-  if (!axes.matches(tensor)) fail(name, " has shape ", shape_of(tensor), ", expected ", axes.to_string());
+  shape(argument, axes);
   if (tensor.elements() == 0) return;
   const int last = tensor.rank - 1;
   if (last >= 0 && tensor.shape[last] > 1 && tensor.strides[last] != 1) {
@@ -79,29 +88,29 @@ void Call::check_view(Argument argument, const Axes& axes) const {
   }
 }
 
-void Call::check_apart(Argument argument, bool is_written) const {
+void Call::check_apart(Argument argument, bool is_written) {
   const auto& [name, tensor] = argument;
-  const Reach reach(tensor);
+  const ByteRange range(tensor);
   Extent* own = nullptr;
   for (Extent& other : std::span(extents_).first(extent_count_)) {
     if (other.name == name) {
       own = &other;
-    } else if ((is_written || other.is_written) && reach.begin < other.end && other.begin < reach.end() &&
+    } else if ((is_written || other.is_written) && range.begin < other.end && other.begin < range.end() &&
                tensor.device == other.tensor->device && overlap(tensor, *other.tensor)) {
       fail(is_written ? name : other.name, " overlaps ", is_written ? other.name : name,
            ", expected memory of its own to write to");
     }
   }
   if (own == nullptr) own = &extents_.at(extent_count_++);
-  *own = {name, &tensor, reach.begin, reach.end(), is_written || own->is_written};
+  *own = {name, &tensor, range.begin, range.end(), is_written || own->is_written};
 }
 
-void Call::input(Argument argument, const Axes& axes) const {
+void Call::input(Argument argument, const Axes& axes) {
   check_view(argument, axes);
   if (argument.tensor.elements() > 0) check_apart(argument, false);
 }
 
-void Call::output(Argument argument, const Axes& axes) const {
+void Call::output(Argument argument, const Axes& axes) {
   check_view(argument, axes);
   const auto& [name, tensor] = argument;
   if (tensor.read_only) fail(name, " is read-only, expected an array that can be written");
@@ -122,19 +131,14 @@ int32_t Call::extent(Argument argument, int axis, int64_t limit) const {
   return static_cast<int32_t>(size);
 }
 
-IndexView Call::indices(Argument argument, const Axes& axes) const {
-  dtype(argument, {DType::int32, DType::int64});
-  input(argument, axes);
-  return {placed(argument.tensor).data, argument.tensor.dtype == DType::int64};
+int32_t Call::within(std::string_view name, int64_t value, int64_t least, int64_t most) const {
+  if (value < least || value > most) fail(name, " is ", value, ", expected ", least, " to ", most);
+  return static_cast<int32_t>(value);
 }
 
-const Tensor& Call::place_host_array(const Tensor& tensor, bool is_written) const {
-  if (!host_arrays_) host_arrays_ = std::make_unique<HostArrays>(device_);
-  try {
-    return host_arrays_->place(tensor, is_written);
-  } catch (const MemoryError& error) {
-    fail<MemoryError>(error.what());
-  }
+void Call::indices(Argument argument, const Axes& axes) {
+  dtype(argument, {DType::int32, DType::int64});
+  input(argument, axes);
 }
 
 Device resolve_for(std::string_view call, Device device) {
@@ -143,16 +147,6 @@ Device resolve_for(std::string_view call, Device device) {
   } catch (const DeviceError& error) {
     throw DeviceError(text(call, ": ", error.what()));
   }
-}
-
-RowsView rows_view(const Tensor& tensor, bool is_batched, bool has_heads) {
-  const int rows = is_batched ? 1 : 0;
-  return {.data = tensor.data,
-          .batch_stride = is_batched ? stride_of(tensor, 0) : 0,
-          .row_stride = stride_of(tensor, rows),
-          .head_stride = has_heads ? stride_of(tensor, rows + 1) : 0,
-          .batch_rows = is_batched ? static_cast<int32_t>(tensor.shape[rows]) : 0,
-          .dtype = tensor.dtype};
 }
 
 }  // namespace cascadekv

@@ -3,18 +3,17 @@
 
 #include <array>
 #include <initializer_list>
-#include <memory>
 #include <string>
 #include <string_view>
 
-#include "api/host_arrays.h"
 #include "cascadekv/errors.h"
 #include "cascadekv/tensor.h"
-#include "contract/arguments.h"
 #include "contract/backend.h"
 #include "contract/text.h"
 
 namespace cascadekv {
+
+inline constexpr int64_t kMaxHeads = 1 << 16;
 
 struct Axis {
   static constexpr int64_t kAny = -1;
@@ -26,8 +25,8 @@ struct Axis {
 /// The shape that a tensor should have.
 class Axes {
  public:
-  Axes(
-      std::initializer_list<Axis> axes = {}) {  // NOLINT(google-explicit-constructor): a list of axes is one.
+  // NOLINTNEXTLINE(google-explicit-constructor): a braced list of axes is a shape.
+  Axes(std::initializer_list<Axis> axes = {}) {
     for (const Axis& axis : axes) add(axis);
   }
 
@@ -63,7 +62,9 @@ class Call {
   /// Runs where `anchor` is, which must agree with the placement, unless that takes host arrays.
   Call(std::string_view name, Argument anchor, const Placement& placement);
 
+  [[nodiscard]] std::string_view name() const { return name_; }
   [[nodiscard]] Device device() const { return device_; }
+  /// Throws what an earlier kernel on the device has reported.
   [[nodiscard]] Backend& backend() const;
 
   template <typename Exception = ValueError, typename... Parts>
@@ -73,22 +74,15 @@ class Call {
 
   void dtype(Argument argument, std::initializer_list<DType> allowed) const;
   void floating(Argument argument) const;
+  void shape(Argument argument, const Axes& axes) const;
   /// Checks the device, shape, last stride and alignment, and that no output overlaps another argument.
   /// An argument that is both read and written goes by one name.
-  void input(Argument argument, const Axes& axes) const;
-  void output(Argument argument, const Axes& axes) const;
+  void input(Argument argument, const Axes& axes);
+  void output(Argument argument, const Axes& axes);
+  void indices(Argument argument, const Axes& axes);
   /// The size of one axis, which must be within `limit`.
   [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxCount) const;
-  [[nodiscard]] IndexView indices(Argument argument, const Axes& axes) const;
-
-  /// A tensor that has passed `input` or `output`, as the device can reach it.
-  [[nodiscard]] const Tensor& placed(const Tensor& tensor, bool is_written = false) const {
-    return tensor.device == device_ ? tensor : place_host_array(tensor, is_written);
-  }
-  /// Comes after the call's work has been queued.
-  void finish() const {
-    if (host_arrays_) host_arrays_->finish();
-  }
+  [[nodiscard]] int32_t within(std::string_view name, int64_t value, int64_t least, int64_t most) const;
 
  private:
   /// An argument that has elements, and the addresses that it lies between.
@@ -102,30 +96,17 @@ class Call {
   static constexpr int kMostArguments = 12;
 
   void check_view(Argument argument, const Axes& axes) const;
-  void check_apart(Argument argument, bool is_written) const;
-  const Tensor& place_host_array(const Tensor& tensor, bool is_written) const;
+  void check_apart(Argument argument, bool is_written);
 
   std::string_view name_;
   std::string_view anchor_;
   Device device_;
   bool takes_host_arrays_;
-  mutable std::unique_ptr<HostArrays> host_arrays_;
-  mutable std::array<Extent, kMostArguments> extents_{};
-  mutable int extent_count_ = 0;
+  std::array<Extent, kMostArguments> extents_{};
+  int extent_count_ = 0;
 };
 
 /// `resolve`, with the name of the call in its error.
 Device resolve_for(std::string_view call, Device device);
-
-/// The stride of an axis, or 0 if it has a single index and so may claim any stride.
-inline int64_t stride_of(const Tensor& tensor, int axis) {
-  return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
-}
-
-/// Views [rows, heads, ...], or [batch, rows, heads, ...] if `is_batched`.
-RowsView rows_view(const Tensor& tensor, bool is_batched = false, bool has_heads = true);
-
-inline float to_log2(LseBase base) { return base == LseBase::e ? kLog2E : 1.0F; }
-inline float from_log2(LseBase base) { return base == LseBase::e ? kLn2 : 1.0F; }
 
 }  // namespace cascadekv

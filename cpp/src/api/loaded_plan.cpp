@@ -2,15 +2,29 @@
 
 #include "api/attend_arguments.h"
 #include "api/cache_view.h"
+#include "api/registry.h"
+#include "contract/partials.h"
 
 namespace cascadekv {
 
-LoadedPlan::LoadedPlan(const Call& call, const HeadShape& shape, const PlanOptions& options)
-    : heads_(checked_heads(call, shape, options)),
+LoadedPlan::LoadedPlan(const Call& call, const Heads& heads, const PlanOptions& options)
+    : heads_(heads),
       options_(options),
-      executor_(call.backend().create_executor(heads_)) {}
+      backend_(call.backend()),
+      executor_(backend_.create_executor(heads)) {}
+
+Description LoadedPlan::description() const {
+  Description description = description_;
+  const KernelChoice kernel = executor_->kernel();
+  description.kernel = kernel.family;
+  description.variant = kernel.variant;
+  const int32_t slots = std::max(reserved_slots_, static_cast<int32_t>(description.partial_states));
+  description.workspace_bytes = Partials::floats_for(slots, heads_) * static_cast<int64_t>(sizeof(float));
+  return description;
+}
 
 void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
+  report_bad_slot(call.name(), backend_);
   planner::Planned planned;
   try {
     planned = planner::make_plan(batch, options_, heads_, executor_->model(), room_);
@@ -19,8 +33,8 @@ void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
   }
   if (room_) {
     check_against_arrays(call, planned.demands);
-  } else if (planned.room) {
-    executor_->reserve(*planned.room);
+  } else if (planned.room && executor_->reserve(*planned.room)) {
+    reserved_slots_ = planned.room->slots;
   }
   executor_->load(std::move(planned.schedule), stream);
   room_ = planned.room;
@@ -44,14 +58,16 @@ void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& 
   }
 }
 
-void LoadedPlan::run(const AttendArguments& arguments, int64_t rows, Stream stream) {
-  if (rows == 0) return;
-  executor_->attend(arguments, stream);
+KernelChoice LoadedPlan::run(const AttendArguments& arguments, int64_t rows, Stream stream,
+                             Allocator* allocator) {
+  if (rows == 0) return {executor_->kernel().family};
+  executor_->attend(arguments, stream, allocator);
   arrays_.last_pages = arguments.cache.pages;
   if (executor_->was_captured()) {
     arrays_.captured_pages = std::min(arrays_.captured_pages, arguments.cache.pages);
     arrays_.captured_rows = std::min(arrays_.captured_rows, rows);
   }
+  return executor_->kernel();
 }
 
 Axis LoadedPlan::rows_of(const Call& call, const Tensor& q) const {
@@ -63,22 +79,28 @@ Axis LoadedPlan::rows_of(const Call& call, const Tensor& q) const {
   return {"rows", q.shape[0]};
 }
 
-void LoadedPlan::run_paged(const Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
-                           const Output& output, const RunOptions& options, Stream stream) {
+KernelChoice LoadedPlan::run_paged(Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+                                   const Output& output, const RunOptions& options, Stream stream) {
   call.dtype({"k_pages", k_pages}, {heads_.kv_dtype});
   const CacheShape shape{paged_layout(call, options.layout),
                          Axis{"pages"},
                          {"page_size", demands_.page_size},
                          heads_.kv_heads,
                          heads_.qk_dim};
-  const CacheView cache = cache_view(call, {"k_pages", k_pages}, {"v_pages", v_pages}, shape);
-  if (demands_.highest_page >= cache.pages) {
-    call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ", cache.pages,
-              " pages");
+  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, options.scales, shape);
+  if (demands_.highest_page >= cache.format().pages) {
+    call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ",
+              cache.format().pages, " pages");
   }
   const Axis rows = rows_of(call, q);
-  run(attend_arguments(call, heads_, {rows}, q, cache, output, options), rows.size, stream);
-  call.finish();
+  check_attend(call, heads_, {rows}, q, output, options);
+  report_bad_slot(call.name(), backend_);
+
+  Staging staging(call.device());
+  const KernelChoice kernel = run(attend_arguments(staging, q, cache.view(staging), output, options),
+                                  rows.size, stream, options.allocator);
+  staging.finish();
+  return kernel;
 }
 
 Layout paged_layout(const Call& call, Layout layout) {

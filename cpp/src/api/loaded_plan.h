@@ -1,4 +1,4 @@
-// A schedule on a device: what a Plan holds, and what the one-shot calls make and drop.
+// A schedule on a device: what a Plan and a KVCache hold, and what the one-shot calls make and drop.
 #pragma once
 
 #include <limits>
@@ -11,16 +11,17 @@ namespace cascadekv {
 
 class LoadedPlan {
  public:
-  LoadedPlan(const Call& call, const HeadShape& shape, const PlanOptions& options);
+  LoadedPlan(const Call& call, const Heads& heads, const PlanOptions& options);
 
   [[nodiscard]] const Heads& heads() const { return heads_; }
-  [[nodiscard]] const Description& description() const { return description_; }
+  [[nodiscard]] Description description() const;
 
   void load(const Call& call, const Batch& batch, Stream stream);
   /// `rows` is how many q has.
-  void run(const AttendArguments& arguments, int64_t rows, Stream stream);
-  void run_paged(const Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
-                 const Output& output, const RunOptions& options, Stream stream);
+  KernelChoice run(const AttendArguments& arguments, int64_t rows, Stream stream, Allocator* allocator);
+  /// Checks the arguments against the schedule, and runs it.
+  KernelChoice run_paged(Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
+                         const Output& output, const RunOptions& options, Stream stream);
 
  private:
   static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
@@ -37,8 +38,10 @@ class LoadedPlan {
 
   Heads heads_;
   PlanOptions options_;
+  Backend& backend_;
   std::unique_ptr<Executor> executor_;
   std::optional<ScheduleSize> room_;
+  int32_t reserved_slots_ = 0;  // The partial states that a captured run has room for.
   planner::Demands demands_;
   Description description_;
   ArraysInUse arrays_;

@@ -1,6 +1,8 @@
 #include "cascadekv/merge.h"
 
 #include "api/call.h"
+#include "api/staging.h"
+#include "api/views.h"
 
 namespace cascadekv {
 namespace {
@@ -11,7 +13,7 @@ struct StateArgument {
 };
 
 /// `leading` is the shape of the LSE.
-void check_state(const Call& call, StateArgument state, const Axes& leading, int64_t dim, bool is_written) {
+void check_state(Call& call, StateArgument state, const Axes& leading, int64_t dim, bool is_written) {
   const auto check = is_written ? &Call::output : &Call::input;
   call.floating(state.out);
   call.dtype(state.lse, {DType::float32});
@@ -19,42 +21,51 @@ void check_state(const Call& call, StateArgument state, const Axes& leading, int
   (call.*check)(state.lse, leading);
 }
 
-StateView state_view(const Call& call, StateArgument state) {
-  return {rows_view(call.placed(state.out.tensor)), rows_view(call.placed(state.lse.tensor))};
-}
-
-Destination destination_of(const Call& call, const State& result, LseBase base) {
-  return {.out = rows_view(call.placed(result.out, true)),
-          .lse = rows_view(call.placed(result.lse, true)),
-          .sinks = {},
-          .lse_from_log2 = from_log2(base)};
+void check_dim(const Call& call, Argument values) {
+  if (call.extent(values, values.tensor.rank - 1, kMaxHeadDim) == 0) {
+    call.fail(values.name, " has dim 0, expected 1 to ", kMaxHeadDim);
+  }
 }
 
 /// Checks the states of a pairwise merge.
-MergePairArguments pair_arguments(const Call& call, StateArgument a, StateArgument b, StateArgument result,
-                                  LseBase base) {
+void check_pair(Call& call, StateArgument a, StateArgument b, StateArgument result) {
   const Tensor& first = a.out.tensor;
   call.floating(a.out);
   call.input(a.out, {{"rows"}, {"heads"}, {"dim"}});
-  const Axes leading{{"rows", first.shape[0]}, {"heads", first.shape[1]}};
+  const Axes leading{{"rows", call.extent(a.out, 0)}, {"heads", call.extent(a.out, 1)}};
   check_state(call, a, leading, first.shape[2], false);
   check_state(call, b, leading, first.shape[2], false);
   check_state(call, result, leading, first.shape[2], true);
   if (first.dtype != DType::float32) call.dtype(b.out, {first.dtype, DType::float32});
   call.dtype(result.out, {first.dtype, b.out.tensor.dtype, DType::float32});
-  return {.a = state_view(call, a),
-          .b = state_view(call, b),
-          .lse_to_log2 = to_log2(base),
-          .rows = call.extent(a.out, 0),
-          .heads = call.extent(a.out, 1),
-          .dim = call.extent(a.out, 2, kMaxHeadDim),
-          .result = destination_of(call, {result.out.tensor, result.lse.tensor}, base)};
+  check_dim(call, a.out);
 }
 
-void check_dim(const Call& call, Argument values) {
-  if (values.tensor.shape[values.tensor.rank - 1] == 0) {
-    call.fail(values.name, " has dim 0, expected 1 to ", kMaxHeadDim);
-  }
+Destination destination_of(Staging& staging, const State& result, LseBase base) {
+  return {.out = rows_view(staging.output(result.out)),
+          .lse = rows_view(staging.output(result.lse)),
+          .sinks = {},
+          .lse_from_log2 = from_log2(base)};
+}
+
+void launch_pair(const Call& call, const State& a, const State& b, const State& result,
+                 const std::optional<Tensor>& mask, LseBase base, Stream stream) {
+  if (a.out.elements() == 0) return;
+  Staging staging(call.device());
+  const auto view = [&](const State& state) {
+    return StateView{rows_view(staging.input(state.out)), rows_view(staging.input(state.lse))};
+  };
+  call.backend().merge_pair(
+      {.a = view(a),
+       .b = view(b),
+       .row_mask = mask ? static_cast<const std::uint8_t*>(staging.input(*mask).data) : nullptr,
+       .lse_to_log2 = to_log2(base),
+       .rows = static_cast<int32_t>(a.out.shape[0]),
+       .heads = static_cast<int32_t>(a.out.shape[1]),
+       .dim = static_cast<int32_t>(a.out.shape[2]),
+       .result = destination_of(staging, result, base)},
+      stream);
+  staging.finish();
 }
 
 SetsView sets_view(const Tensor& tensor, bool is_ragged) {
@@ -63,56 +74,39 @@ SetsView sets_view(const Tensor& tensor, bool is_ragged) {
           stride_of(tensor, sets + 1), tensor.dtype};
 }
 
-void limit_rows(const Call& call, const MergeOptions& options, MergeArguments& arguments) {
-  if (const auto* count = std::get_if<int64_t>(&options.num_rows)) {
-    if (*count < 0 || *count > arguments.rows)
-      call.fail("num_rows is ", *count, ", expected 0 to ", arguments.rows);
-    arguments.rows = static_cast<int32_t>(*count);
-  } else if (const auto* tensor = std::get_if<Tensor>(&options.num_rows)) {
-    arguments.live_rows =
-        call.indices({"num_rows", *tensor}, tensor->rank == 0 ? Axes{} : Axes{{"elements", 1}});
-  }
-}
-
 }  // namespace
 
 void merge_state(const State& a, const State& b, const State& result, LseBase lse_base,
                  const Placement& placement) {
-  const Call call("merge_state", {"v_a", a.out}, placement);
+  Call call("merge_state", {"v_a", a.out}, placement);
   if (result.out.elements() > 0 && (result.out == a.out || result.out == b.out)) {
     call.fail("out.out overlaps ", result.out == a.out ? "v_a" : "v_b",
               "; call merge_state_in_place instead");
   }
-  const MergePairArguments arguments =
-      pair_arguments(call, {{"v_a", a.out}, {"s_a", a.lse}}, {{"v_b", b.out}, {"s_b", b.lse}},
-                     {{"out.out", result.out}, {"out.lse", result.lse}}, lse_base);
-  check_dim(call, {"v_a", a.out});
-  if (a.out.elements() > 0) call.backend().merge_pair(arguments, placement.stream);
-  call.finish();
+  check_pair(call, {{"v_a", a.out}, {"s_a", a.lse}}, {{"v_b", b.out}, {"s_b", b.lse}},
+             {{"out.out", result.out}, {"out.lse", result.lse}});
+  launch_pair(call, a, b, result, {}, lse_base, placement.stream);
 }
 
 void merge_state_in_place(const State& state, const State& other, const std::optional<Tensor>& mask,
                           LseBase lse_base, const Placement& placement) {
-  const Call call("merge_state_in_place", {"v", state.out}, placement);
+  Call call("merge_state_in_place", {"v", state.out}, placement);
   const StateArgument target{{"v", state.out}, {"s", state.lse}};
   const bool is_with_itself = other.out == state.out && other.lse == state.lse;
   const StateArgument source =
       is_with_itself ? target : StateArgument{{"v_other", other.out}, {"s_other", other.lse}};
-  MergePairArguments arguments = pair_arguments(call, target, source, target, lse_base);
-  check_dim(call, target.out);
+  check_pair(call, target, source, target);
   if (mask) {
     call.dtype({"mask", *mask}, {DType::boolean});
-    call.input({"mask", *mask}, {{"rows", arguments.rows}});
-    arguments.row_mask = static_cast<const std::uint8_t*>(call.placed(*mask).data);
+    call.input({"mask", *mask}, {{"rows", state.out.shape[0]}});
   }
-  if (state.out.elements() > 0) call.backend().merge_pair(arguments, placement.stream);
-  call.finish();
+  launch_pair(call, state, other, state, mask, lse_base, placement.stream);
 }
 
 void merge_states(const State& states, const State& result, const MergeOptions& options,
                   const Placement& placement) {
   const Argument values{"v", states.out};
-  const Call call("merge_states", values, placement);
+  Call call("merge_states", values, placement);
   const bool is_ragged = options.indptr.has_value();
   const auto& shape = states.out.shape;
   call.floating(values);
@@ -126,7 +120,7 @@ void merge_states(const State& states, const State& result, const MergeOptions& 
   arguments.dim = call.extent(values, sets_axis + 2, kMaxHeadDim);
   if (options.indptr) {
     const Argument indptr{"indptr", *options.indptr};
-    arguments.indptr = call.indices(indptr, {{"rows + 1"}});
+    call.indices(indptr, {{"rows + 1"}});
     arguments.rows = call.extent(indptr, 0) - 1;
     if (arguments.rows < 0) call.fail("indptr is empty, expected rows + 1 entries");
   } else {
@@ -138,14 +132,23 @@ void merge_states(const State& states, const State& result, const MergeOptions& 
   check_state(call, {{"out.out", result.out}, {"out.lse", result.lse}}, {{"rows", arguments.rows}, heads},
               arguments.dim, true);
   call.dtype({"out.out", result.out}, {states.out.dtype, DType::float32});
-  limit_rows(call, options, arguments);
+  const auto* live_rows = std::get_if<Tensor>(&options.num_rows);
+  if (live_rows != nullptr) {
+    call.indices({"num_rows", *live_rows}, live_rows->rank == 0 ? Axes{} : Axes{{"elements", 1}});
+  } else if (const auto* count = std::get_if<int64_t>(&options.num_rows)) {
+    arguments.rows = call.within("num_rows", *count, 0, arguments.rows);
+  }
+  if (arguments.rows == 0 || arguments.heads == 0) return;
 
-  arguments.values = sets_view(call.placed(states.out), is_ragged);
-  arguments.lse = sets_view(call.placed(states.lse), is_ragged);
+  Staging staging(call.device());
+  if (options.indptr) arguments.indptr = index_view(staging.input(*options.indptr));
+  if (live_rows != nullptr) arguments.live_rows = index_view(staging.input(*live_rows));
+  arguments.values = sets_view(staging.input(states.out), is_ragged);
+  arguments.lse = sets_view(staging.input(states.lse), is_ragged);
   arguments.lse_to_log2 = to_log2(options.lse_base);
-  arguments.result = destination_of(call, result, options.lse_base);
-  if (arguments.rows > 0 && arguments.heads > 0) call.backend().merge(arguments, placement.stream);
-  call.finish();
+  arguments.result = destination_of(staging, result, options.lse_base);
+  call.backend().merge(arguments, placement.stream);
+  staging.finish();
 }
 
 }  // namespace cascadekv

@@ -21,7 +21,7 @@ struct Term {
   int64_t most;
 };
 
-/// Asks whether its terms can add up to a target.
+/// A bounded linear Diophantine equation: can the terms add up to a target?
 class Sum {
  public:
   void add(int64_t step, int64_t most) {
@@ -94,17 +94,20 @@ bool is_nested(const Tensor& tensor) {
 }  // namespace
 
 bool overlap(const Tensor& first, const Tensor& second) {
-  // A byte is so far above the lowest of the first, and so far below the highest of the second.
-  const Reach of_second(second);
+  // A common byte is first.begin + a = second.last - b, where a and b are sums of index * |stride| over the
+  // axes of each. So we ask whether a + b = second.last - first.begin has a solution.
+  const ByteRange of_second(second);
   Sum distances;
   distances.add_bytes_of(first);
   distances.add_bytes_of(second);
-  return distances.may_equal(of_second.end() - 1 - Reach(first).begin);
+  return distances.may_equal(of_second.end() - 1 - ByteRange(first).begin);
 }
 
 bool overlaps_itself(const Tensor& tensor) {
   if (is_nested(tensor)) return false;
-  // Two indices first differ on some axis, by 1 or more. On each later one they differ by 1 - size or more.
+  // Two indices name one element if sum(difference[axis] * stride[axis]) = 0. Take the first axis on which
+  // they differ: its difference is 1 or more, and each later one is 1 - size or more. `excess` is the sum
+  // above those.
   for (int first = 0; first < tensor.rank; ++first) {
     if (tensor.shape[first] == 1) continue;
     Sum excess;

@@ -20,7 +20,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 /// A kind of device. `count` throws DeviceError if there is none.
-struct Family {
+struct BackendEntry {
   DeviceKind kind;
   std::string_view name;
   int (*count)();
@@ -32,30 +32,30 @@ struct Family {
   throw DeviceError("this build of cascadekv does not include that back end");
 }
 
-constexpr std::array kFamilies{
-    Family{DeviceKind::cpu, "cpu", [] { return 1; }, [] { return 0; },
-           [](int) -> Backend& { return cpu::open(); }},
+constexpr std::array kBackends{
+    BackendEntry{DeviceKind::cpu, "cpu", [] { return 1; }, [] { return 0; },
+                 [](int) -> Backend& { return cpu::open(); }},
 #ifdef CASCADEKV_WITH_CUDA
-    Family{DeviceKind::cuda, "cuda", cuda::device_count, cuda::current_device, cuda::open},
+    BackendEntry{DeviceKind::cuda, "cuda", cuda::device_count, cuda::current_device, cuda::open},
 #else
-    Family{DeviceKind::cuda, "cuda", not_built, not_built, nullptr},
+    BackendEntry{DeviceKind::cuda, "cuda", not_built, not_built, nullptr},
 #endif
 #ifdef CASCADEKV_WITH_VULKAN
-    Family{DeviceKind::vulkan, "vulkan", vulkan::device_count, [] { return 0; }, vulkan::open},
+    BackendEntry{DeviceKind::vulkan, "vulkan", vulkan::device_count, [] { return 0; }, vulkan::open},
 #else
-    Family{DeviceKind::vulkan, "vulkan", not_built, not_built, nullptr},
+    BackendEntry{DeviceKind::vulkan, "vulkan", not_built, not_built, nullptr},
 #endif
 };
 
-const Family& family_of(Device device) { return kFamilies.at(static_cast<size_t>(device.kind)); }
+const BackendEntry& entry_for(Device device) { return kBackends.at(static_cast<size_t>(device.kind)); }
 
-struct Survey {
+struct DeviceList {
   std::vector<DeviceInfo> usable;
   std::vector<MissingBackend> missing;
 };
 
-Survey survey() {
-  Survey result;
+DeviceList list_devices() {
+  DeviceList result;
   const auto attempt = [&](std::string name, auto action) {
     try {
       action();
@@ -63,11 +63,11 @@ Survey survey() {
       result.missing.push_back({std::move(name), error.what()});
     }
   };
-  for (const Family& family : kFamilies) {
+  for (const BackendEntry& entry : kBackends) {
     int count = 0;
-    attempt(std::string(family.name), [&] { count = family.count(); });
+    attempt(std::string(entry.name), [&] { count = entry.count(); });
     for (int index = 0; index < count; ++index) {
-      attempt(Device{family.kind, index}.name(), [&] { result.usable.push_back(family.open(index).info()); });
+      attempt(Device{entry.kind, index}.name(), [&] { result.usable.push_back(entry.open(index).info()); });
     }
   }
   return result;
@@ -77,45 +77,58 @@ Survey survey() {
 
 Device Device::parse(std::string_view name) {
   const size_t colon = name.find(':');
-  for (const Family& family : kFamilies) {
-    if (name.substr(0, colon) != family.name) continue;
-    if (colon == std::string_view::npos) return {family.kind, family.kind == DeviceKind::cpu ? 0 : kCurrent};
+  for (const BackendEntry& entry : kBackends) {
+    if (name.substr(0, colon) != entry.name) continue;
+    if (colon == std::string_view::npos) return {entry.kind, entry.kind == DeviceKind::cpu ? 0 : kCurrent};
     int index = 0;
     const char* end = name.data() + name.size();
     const auto [stop, error] = std::from_chars(name.data() + colon + 1, end, index);
-    if (error == std::errc{} && stop == end && index >= 0) return {family.kind, index};
+    if (error == std::errc{} && stop == end && index >= 0) return {entry.kind, index};
   }
   throw ValueError(text("device is '", name, "', expected 'cpu', 'cuda[:n]' or 'vulkan[:n]'"));
 }
 
 std::string Device::name() const {
-  const std::string_view family = family_of(*this).name;
+  const std::string_view kind = entry_for(*this).name;
   const bool is_plain = index == kCurrent || *this == Device{};
-  return is_plain ? std::string(family) : text(family, ':', index);
+  return is_plain ? std::string(kind) : text(kind, ':', index);
 }
 
 Device resolve(Device device) {
-  const Family& family = family_of(device);
+  const BackendEntry& entry = entry_for(device);
   int count = 0;
   try {
-    count = family.count();
+    count = entry.count();
   } catch (const DeviceError& error) {
     throw DeviceError(text("device ", device.name(), " is not usable: ", error.what()));
   }
-  if (device.index == Device::kCurrent) device.index = family.current();
+  if (device.index == Device::kCurrent) device.index = entry.current();
   if (device.index < 0 || device.index >= count) {
     throw DeviceError(text("device ", device.name(), " does not exist: there are ", count, " of its kind"));
   }
   return device;
 }
 
-Backend& backend_for(Device device) { return family_of(device).open(resolve(device).index); }
+Backend& backend_for(Device device) { return entry_for(device).open(resolve(device).index); }
 
-std::vector<DeviceInfo> devices() { return survey().usable; }
+std::vector<DeviceInfo> devices() { return list_devices().usable; }
 
-std::vector<MissingBackend> missing_backends() { return survey().missing; }
+std::vector<MissingBackend> missing_backends() { return list_devices().missing; }
 
-void synchronize(Device device, Stream stream) { backend_for(device).synchronize(stream); }
+void report_bad_slot(std::string_view call, Backend& backend) {
+  if (const std::optional<int64_t> slot = backend.take_bad_slot()) {
+    throw ValueError(text(call, ": an earlier append_kv was given slot ", *slot,
+                          ", which is outside its cache, so that token was not stored"));
+  }
+}
+
+void synchronize(Device device, Stream stream) {
+  Backend& backend = backend_for(device);
+  backend.synchronize(stream);
+  report_bad_slot("synchronize", backend);
+}
+
+bool is_capturing(Device device, Stream stream) { return backend_for(device).is_capturing(stream); }
 
 void order_streams(Device device, Stream earlier, Stream later) {
   if (earlier != later) backend_for(device).order_streams(earlier, later);

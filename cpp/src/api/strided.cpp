@@ -28,7 +28,7 @@ void for_each_run(const Tensor& tensor, Visit visit) {
 
 }  // namespace
 
-Reach::Reach(const Tensor& tensor) {
+ByteRange::ByteRange(const Tensor& tensor) {
   int64_t lowest = 0;
   int64_t highest = 0;
   for (int axis = 0; axis < tensor.rank; ++axis) {
@@ -39,7 +39,7 @@ Reach::Reach(const Tensor& tensor) {
   bytes = highest - lowest + size_of(tensor.dtype);
 }
 
-Tensor Reach::moved_to(void* moved, Device device, Tensor tensor) const {
+Tensor ByteRange::moved_to(void* moved, Device device, Tensor tensor) const {
   tensor.data = static_cast<char*>(moved) + (static_cast<char*>(tensor.data) - begin);
   tensor.device = device;
   return tensor;

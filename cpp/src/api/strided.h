@@ -10,14 +10,14 @@ namespace cascadekv {
 inline std::size_t bytes_in(const Tensor& tensor) { return tensor.elements() * size_of(tensor.dtype); }
 
 /// From a tensor's lowest byte to its highest, gaps included. It must have elements.
-struct Reach {
-  explicit Reach(const Tensor& tensor);
+struct ByteRange {
+  explicit ByteRange(const Tensor& tensor);
 
   char* begin;
   std::size_t bytes;
 
   [[nodiscard]] char* end() const { return begin + bytes; }
-  /// The same tensor, where the whole reach has been put at `moved`.
+  /// The same tensor, once the whole range has been copied to `moved`.
   [[nodiscard]] Tensor moved_to(void* moved, Device device, Tensor tensor) const;
 };
 

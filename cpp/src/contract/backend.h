@@ -4,8 +4,9 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
-#include <string_view>
 
+#include "cascadekv/allocator.h"
+#include "cascadekv/description.h"
 #include "cascadekv/device.h"
 #include "contract/arguments.h"
 #include "contract/machine_model.h"
@@ -13,7 +14,7 @@
 
 namespace cascadekv {
 
-/// The device side of one plan: its kernels, its copy of the schedule and its workspace.
+/// The device side of one plan: its kernels and its copy of the schedule. Plans share their workspace.
 /// Calls come one at a time and must take effect in that order, whatever their streams.
 /// It may be destroyed while its work is queued.
 class Executor {
@@ -23,15 +24,16 @@ class Executor {
   [[nodiscard]] virtual MachineModel model() const = 0;
   /// Replaces the schedule. If it throws, the old one still runs.
   virtual void load(Schedule schedule, Stream stream) = 0;
-  /// Runs the schedule's items and then its merges. It may have none of either.
-  virtual void attend(const AttendArguments& arguments, Stream stream) = 0;
-  /// The kernel family that the last attend took or, before one, the family planned for.
-  [[nodiscard]] virtual std::string_view kernel() const { return {}; }
+  /// Runs the schedule's items and then its merges. It may have none of either. A device that frameworks also
+  /// use borrows its workspace from `allocator`, unless that is null.
+  virtual void attend(const AttendArguments& arguments, Stream stream, Allocator* allocator) = 0;
+  /// What the last attend took or, before one, the family planned for.
+  [[nodiscard]] virtual KernelChoice kernel() const = 0;
 
   // Only a device that can capture calls in a graph needs these two.
   /// Comes before the first load, and promises that every schedule will fit in `room`. A captured attend
-  /// then runs whichever schedule was loaded last.
-  virtual void reserve(const ScheduleSize& /*room*/) {}
+  /// then runs whichever schedule was loaded last. Returns whether the device has a use for the promise.
+  virtual bool reserve(const ScheduleSize& /*room*/) { return false; }
   /// Whether the last attend went into a graph.
   [[nodiscard]] virtual bool was_captured() const { return false; }
 };
@@ -47,7 +49,7 @@ class Backend {
   virtual void merge(const MergeArguments& arguments, Stream stream) = 0;
   virtual void merge_pair(const MergePairArguments& arguments, Stream stream) = 0;
   virtual void append(const AppendArguments& arguments, Stream stream) = 0;
-  virtual void copy_pages(const PageCopyArguments& /*arguments*/, Stream /*stream*/) {}
+  virtual void copy_pages(const PageCopyArguments& arguments, Stream stream) = 0;
   /// A slot outside the cache that an append kernel has met since the last call of this. It never waits, and
   /// costs no more than a read of host memory.
   virtual std::optional<int64_t> take_bad_slot() { return std::nullopt; }
@@ -62,6 +64,7 @@ class Backend {
   }
   virtual void synchronize(Stream stream) = 0;
   virtual void order_streams(Stream earlier, Stream later) = 0;
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
 
   // Only a device with addresses of its own, which no framework knows, needs these two.
   /// The device's address for host memory, valid while it is held. Null if the memory is better copied.

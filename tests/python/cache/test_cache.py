@@ -7,116 +7,10 @@ import cascadekv as ck
 import numpy as np
 import pytest
 import torch
-from cascadekv._cache import pool as pool_module
-from cascadekv._cache import step as step_module
 from support import frameworks, streams
 from support.accuracy import expect_attention
+from support.caches import FLOAT8, LAYERS, Q_HEADS, Mirror, qkv, rounded, small_cache
 from support.data import DTYPES
-
-LAYERS, Q_HEADS, KV_HEADS, DIM = 2, 4, 2, 64
-#: Powers of two, so that dividing by them rounds nothing. The smallest saturates some keys.
-FLOAT8 = {"kv_dtype": "float8_e4m3fn", "k_scale": [[2.0, 2.0], [2.0**-7, 0.5]], "v_scale": 0.25}
-
-
-class Mirror:
-    """A cache beside a model that keeps each sequence whole: `[tokens, layers, 2, kv_heads, dim]`.
-
-    The model names each page by an object. It knows nothing of ids, counts or free lists.
-    """
-
-    def __init__(self, data, dtype="float32", page_size=4, max_pages=None, is_float8=False):
-        self.data, self.dtype, self.page_size, self.max_pages = data, dtype, page_size, max_pages
-        shape = {"layers": LAYERS, "kv_heads": KV_HEADS, "head_dim": DIM}
-        self.scales = data.tensor(FLOAT8["k_scale"]) if is_float8 else None
-        self.cache = ck.KVCache(
-            **shape,
-            **(FLOAT8 if is_float8 else {}),
-            dtype=dtype,
-            device=data.device,
-            page_size=page_size,
-            max_pages=max_pages,
-        )
-        self.tokens, self.pages = {}, {}
-
-    def create(self):
-        sequence = self.cache.create()
-        self.tokens[sequence], self.pages[sequence] = self.new_tokens(0), []
-        return sequence
-
-    def fork(self, sequence, n):
-        children = self.cache.fork(sequence, n)
-        assert len(children) == n
-        for child in children:
-            self.tokens[child], self.pages[child] = self.tokens[sequence], self.pages[sequence]
-        return children
-
-    def truncate(self, sequence, length):
-        self.cache.truncate(sequence, length)
-        self.tokens[sequence] = self.tokens[sequence][:length]
-        self.pages[sequence] = self.pages[sequence][: -(-length // self.page_size)]
-
-    def free(self, sequence):
-        self.cache.free(sequence)
-        del self.tokens[sequence], self.pages[sequence]
-
-    def new_tokens(self, count):
-        return self.data.normal(count, LAYERS, 2, KV_HEADS, DIM, dtype=self.dtype)
-
-    def pages_after(self, sequences, counts):
-        pages = dict(self.pages)
-        for sequence, count in zip(sequences, counts, strict=True):
-            own, length = list(pages.pop(sequence)), len(self.tokens[sequence])
-            if count and length % self.page_size and any(own[-1] in other for other in pages.values()):
-                own[-1] = object()
-            pages[sequence] = own + [
-                object() for _ in range(-(-(length + count) // self.page_size) - len(own))
-            ]
-        return pages
-
-    def extend(self, sequences, counts, windows=(None, None), **options):
-        """Checks every layer's attention. Returns whether the tokens fitted."""
-        pages = self.pages_after(sequences, counts)
-        if self.max_pages and len(set().union(*pages.values())) > self.max_pages:
-            with pytest.raises(MemoryError, match=f"KVCache.extend: .* max_pages is {self.max_pages}"):
-                self.cache.extend(sequences, counts)
-            return False
-        step = self.cache.extend(sequences, counts)
-        self.pages = pages
-        new = self.new_tokens(sum(counts))
-        for sequence, part in zip(sequences, new.split(counts), strict=True):
-            self.tokens[sequence] = torch.cat([self.tokens[sequence], part])
-        for layer, window in enumerate(windows):
-            q = self.data.normal(sum(counts), Q_HEADS, DIM, dtype=self.dtype)
-            out = step.attend(layer, q, new[:, layer, 0], new[:, layer, 1], window=window, **options)
-            for sequence, rows, actual in zip(sequences, q.split(counts), out.split(counts), strict=True):
-                if len(rows):
-                    k, v = self.stored(sequence, layer)
-                    expect_attention(rows, k, v, causal=True, window=window, **options).check(actual)
-        return True
-
-    def stored(self, sequence, layer):
-        k, v = self.tokens[sequence][:, layer].unbind(1)
-        if self.scales is None:
-            return k, v
-        return rounded(k, self.scales[layer, :, None]), rounded(v, FLOAT8["v_scale"])
-
-    def check_counts(self):
-        assert [self.cache.length(s) for s in self.tokens] == [len(t) for t in self.tokens.values()]
-        assert self.cache.pages_used == len(set().union(*self.pages.values()))
-        assert self.cache.pages_used + self.cache.pages_saved == sum(map(len, self.pages.values()))
-
-
-def rounded(values, scale):
-    return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-
-
-def small_cache(device, **options):
-    shape = {"layers": LAYERS, "kv_heads": KV_HEADS, "head_dim": DIM, "dtype": "float32"}
-    return ck.KVCache(**{**shape, "device": device, **options})
-
-
-def qkv(data, rows, dtype="float32"):
-    return data.dense(rows, rows, (Q_HEADS, KV_HEADS), DIM, dtype)
 
 
 @pytest.mark.default_kernels
@@ -165,62 +59,6 @@ def test_forks_share_every_full_page(data):
 
 
 @pytest.mark.default_kernels
-def test_a_float8_layer_keeps_its_first_scales(data):
-    cache, (q, k, v) = small_cache(data.device, kv_dtype=torch.float8_e4m3fn), qkv(data, 9)
-    sequence, each = cache.create(), data.tensor([2.0**-8, 4.0])
-    step = cache.extend([sequence], [4])
-    with pytest.raises(ValueError, match="softcap"):
-        step.attend(0, q[:4], k[:4], v[:4], k_scale=7, softcap=-1)
-    step.attend(0, q[:4], k[:4], v[:4], k_scale=each, v_scale=2.0**-9)
-    step.attend(1, q[:4], k[:4], v[:4])
-    step, new = cache.extend(cache.fork(sequence, 1), [5]), (q[4:], k[4:], v[4:])
-    for layer in range(2):
-        with pytest.raises(ValueError, match=f"Step.attend: v_scale is 3.0, but layer {layer} has"):
-            step.attend(layer, *new, v_scale=3)
-    expected = expect_attention(q[4:], rounded(k, each[:, None]), rounded(v, 2.0**-9), causal=True)
-    expected.check(step.attend(0, *new))
-    expected.check(step.attend(0, *new, k_scale=each.clone()))
-    expect_attention(q[4:], rounded(k, 1), rounded(v, 1), causal=True).check(step.attend(1, *new))
-
-
-@pytest.mark.default_kernels
-def test_one_plan_for_each_window_serves_all_layers_and_steps(data, monkeypatch):
-    made, updated, update = [], [], ck.Plan.update
-    monkeypatch.setattr(step_module, "plan", lambda *a, **k: made.append(k["window"]) or ck.plan(*a, **k))
-    monkeypatch.setattr(ck.Plan, "update", lambda *a, **k: updated.append(1) or update(*a, **k))
-    cache = small_cache(data.device, layers=6)
-    sequence = cache.create()
-    for _ in range(3):
-        step = cache.extend([sequence], [2])
-        for layer in range(6):
-            step.attend(layer, *qkv(data, 2), window=3 if layer % 2 else None)
-    assert (made, len(updated)) == ([None, 3], 4)
-
-
-@pytest.mark.default_kernels
-def test_memory_that_runs_out_while_growing_loses_nothing(data, monkeypatch):
-    mirror = Mirror(data)
-    root = mirror.create()
-    mirror.extend([root], [10])
-    child = mirror.fork(root, 1)[0]
-    granted = []
-
-    def one_layer_only(*arguments):
-        if len(granted) == 2:
-            raise MemoryError
-        granted.append(arguments)
-        return ck.empty(*arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(pool_module, "empty", one_layer_only)
-        with pytest.raises(MemoryError, match=r"KVCache\.extend: .* too little memory"):
-            mirror.cache.extend([root, child], [100, 1])
-    mirror.check_counts()
-    mirror.extend([root, child], [1, 1])
-    mirror.extend([root, child], [100, 1])
-
-
-@pytest.mark.default_kernels
 @pytest.mark.parametrize(
     ("cause", "change"),
     [
@@ -252,12 +90,12 @@ def test_a_step_outlives_refused_calls_and_changes_to_other_sequences(data):
     for error, message, arguments, options in [
         (ValueError, "layer is 2, expected 0 to 1", (2, q, k, v), {}),
         (ValueError, r"q has shape \[2, 4, 64\]", (0, q[:2], k, v), {}),
-        (ValueError, "heads = a multiple of 2", (0, q[:, :3], k, v), {}),
+        (ValueError, "q_heads is 3, expected a multiple of kv_heads, 2", (0, q[:, :3], k, v), {}),
         (ValueError, r"k has shape \[3, 4, 64\]", (0, q, q, v), {}),
         (TypeError, "v has dtype float16", (0, q, k, v.half()), {}),
         (TypeError, "k is None", (0, q, None, v), {}),
         (ValueError, "window is 0", (0, q, k, v), {"window": 0}),
-        (TypeError, "'layout'", (0, q, k, v), {"layout": "HND"}),
+        (ValueError, "layout is given", (0, q, k, v), {"layout": "HND"}),
         (ValueError, "sinks", (0, q, v, k), {"sinks": q[0, 0]}),
     ]:
         with pytest.raises(error, match=message):
@@ -308,6 +146,8 @@ def test_bad_sequences_and_counts_are_refused():
         (TypeError, "v_scale is 'max'", lambda: small_cache("cpu", **FLOAT8 | {"v_scale": "max"})),
         (ValueError, "KVCache: head_dim is 513", lambda: small_cache("cpu", head_dim=513)),
         (ValueError, "KVCache: max_pages is 0", lambda: small_cache("cpu", max_pages=0)),
+        (ValueError, "min_pages is 3, expected 0 to 2", lambda: small_cache("cpu", min_pages=3, max_pages=2)),
+        (TypeError, "e5m2', expected float8_e4m3fn or", lambda: small_cache("cpu", kv_dtype="float8_e5m2")),
         (ValueError, "KVCache: .*tpu", lambda: small_cache("tpu")),
     ]:
         with pytest.raises(error, match=message):
@@ -369,9 +209,6 @@ def test_copies_and_growth_are_ordered_against_a_busy_stream(data, is_explicit):
 @pytest.mark.parametrize("options", [{}, FLOAT8], ids=["float16", "float8"])
 def test_steps_do_not_wait_for_the_gpu_and_stay_in_order(data, stream, options):
     cache = small_cache("cuda", dtype="float16", **options)
-    spare = cache.create()
-    cache.extend([spare], [1000])  # Only growing waits.
-    cache.free(spare)
     side = torch.cuda.default_stream() if stream == "default" else torch.cuda.Stream()
     problems, outs = [qkv(data, 300, "float16") for _ in range(6)], []
 

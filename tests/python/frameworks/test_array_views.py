@@ -3,7 +3,7 @@
 import cascadekv as ck
 import numpy as np
 import pytest
-from cascadekv._array import strided_view
+from cascadekv._frameworks.array import strided_view
 
 everywhere = pytest.mark.only_on("cpu", "cuda", "vulkan")
 pytestmark = pytest.mark.default_kernels

@@ -205,3 +205,34 @@ def test_array_copies_only_when_asked(device):
     array = ck.empty(8, "int32", device)
     assert np.shares_memory(np.from_dlpack(array), array.numpy())
     assert not np.shares_memory(np.from_dlpack(array, copy=True), array.numpy())
+
+
+def test_a_copy_is_flagged_as_one(device):
+    class Copying(Foreign):
+        def __dlpack__(self, **options):
+            return super().__dlpack__(copy=True, **options)
+
+    array = ck.to_device(np.ones((1, 1, 8), np.float32), device)
+    ck.attention(array, array, Foreign(array))
+    with pytest.raises(TypeError, match="v was copied by its own __dlpack__"):
+        ck.attention(array, array, Copying(array))
+
+
+def test_numpy_converts_an_array(device):
+    array = ck.to_device(np.arange(6, dtype=np.int32).reshape(2, 3), device)[:, 1:]
+    for converted in (np.asarray(array), np.array(array), np.from_dlpack(array, device="cpu")):
+        assert (converted.dtype, converted.tolist()) == (np.int32, [[1, 2], [4, 5]])
+    assert np.asarray(array, np.float64).dtype == np.float64
+    assert not np.shares_memory(np.array(array), np.asarray(array))
+    if device == "cpu":
+        assert np.shares_memory(np.asarray(array, copy=False), array.numpy())
+    else:
+        with pytest.raises(ValueError, match="NumPy can only have a copy"):
+            np.asarray(array, copy=False)
+
+
+@on_host
+def test_a_masked_array_is_refused(data):
+    q, k, v = convert("numpy", *data.dense())
+    with pytest.raises(TypeError, match=r"^attention: v .* its mask would be ignored"):
+        ck.attention(q, k, np.ma.masked_less(v, 0))

@@ -39,24 +39,24 @@ def test_stores_exactly_the_named_slots(data, layout, slots_shape, dim, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "bad"),
-    [("int32", [-1, -2, 32, 47, 2**31 - 1]), ("int64", [32, -17, 2**32 + 1, -(2**63), 2**63 - 1])],
+    [("int32", [-2, 32, 47, 2**31 - 1]), ("int64", [32, -17, 2**32 + 1, -(2**63), 2**63 - 1])],
 )
-def test_slots_outside_the_cache_are_skipped(data, dtype, bad):
+def test_a_slot_outside_the_cache_is_an_error(data, dtype, bad):
+    """At once where the host can see it. Otherwise the kernel stores the other tokens, and the next call tells."""
     pools = [data.normal(6, 16, 2, 64) for _ in "kv"]
-    news = [data.normal(6, 2, 64) for _ in "kv"]
-    expected = stored(pools, news, [-1] * 5 + [32 + 31])
-    ck.append_kv(*(pool[2:4] for pool in pools), *news, data.tensor([*bad, 31], dtype))
-    assert same_bits(tuple(pools), expected)
+    news, before = [data.normal(2, 2, 64) for _ in "kv"], tuple(pool.clone() for pool in pools)
+    rest = stored(pools, news, [-1, 32 + 31])
 
+    def append(*slots):
+        ck.append_kv(*(pool[2:4] for pool in pools), *news, data.tensor(slots, dtype))
+        ck.to_device(pools[0], "cpu")  # Waits for the kernel.
 
-@pytest.mark.parametrize("dim", [1, 7, 128])
-def test_strided_and_misaligned_views(data, dim):
-    pool, packed = data.normal(4, 2, 8, 2, dim + 1), data.normal(3, 6, dim + 3)
-    news, slots = (packed[:, 2:4, 3:], packed[:, 4:, 3:]), [31, 8, 2]
-    expected = pool.clone()
-    expected[:, 0, ..., 1:], expected[:, 1, ..., 1:] = stored(pool[..., 1:].unbind(1), news, slots)
-    ck.append_kv(*pool[..., 1:].unbind(1), *news, data.tensor(slots))
-    assert same_bits(pool, expected)
+    for slot in bad:
+        with pytest.raises(ValueError, match=rf"^append_kv: .*slot.* {slot},") as caught:
+            append(slot, 31), append(-1, -1)
+        assert same_bits(tuple(pools), rest if "an earlier append_kv" in str(caught.value) else before)
+        assert ("an earlier" in str(caught.value)) == (data.device == "cuda") or data.device == "vulkan"
+    append(-1, -1)
 
 
 def test_no_tokens(data):

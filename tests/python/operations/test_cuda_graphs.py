@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import steps
 from support.accuracy import expect_attention, expect_merge, same_bits
-from support.frameworks import convert, to_torch
+from support.frameworks import Foreign, convert, to_torch
 from support.streams import capture, delay, warm_up
 
 pytestmark = pytest.mark.only_on("cuda")
@@ -75,15 +75,80 @@ def test_graph_outlives_its_plan(data):
 
 
 @pytest.mark.default_kernels
-def test_graph_keeps_its_step_after_an_update(data):
+def test_update_is_refused_while_a_graph_would_replay_the_old_step(data):
     old = steps.decode(data)
     plan = old.plan(**WITH_WORKSPACE)
     graph, result = capture(lambda: plan.run(*old.arrays, return_lse=True))
     shorter = ck.PageTable(old.table.indptr, old.table.indices, old.table.lengths - 100, 16)
-    for new in (dataclasses.replace(old, table=shorter), steps.shared_prefix(data, 1024, range(20))):
-        plan.update(new.table)
-        new.expect().check(plan.run(*new.arrays, return_lse=True))
-        old.expect().check(replay(graph, result))
+    with pytest.raises(ValueError, match=r"^Plan\.update: a CUDA graph .* capacity"):
+        plan.update(shorter)
+    old.expect().check(replay(graph, result))
+    del graph
+    plan.update(shorter)
+    dataclasses.replace(old, table=shorter).expect().check(plan.run(*old.arrays, return_lse=True))
+
+
+@pytest.mark.default_kernels
+@pytest.mark.parametrize("kind", ["torch", "Array"])
+def test_graphs_of_one_plan_replay_beside_each_other_and_beside_eager_runs(data, kind):
+    step = steps.shared_prefix(data, 4096, [50] * 64)
+    plan = step.plan(share="always", num_splits=8)
+    queries = [data.normal(*step.q.shape) for _ in range(3)]
+    alone = [plan.run(q, step.k, step.v) for q in queries]
+    own = convert(kind, *queries[:2])
+    graphs = [capture(lambda q=q: plan.run(q, step.k, step.v)) for q in own]
+    sides = [torch.cuda.Stream() for _ in queries]
+    for _ in range(20):
+        delay(2)
+        for side in sides:
+            side.wait_stream(torch.cuda.current_stream())
+        for side, (graph, _) in zip(sides, graphs, strict=False):
+            with torch.cuda.stream(side):
+                graph.replay()
+        with torch.cuda.stream(sides[2]):
+            eager = plan.run(queries[2], step.k, step.v)
+        torch.cuda.synchronize()
+        assert same_bits(to_torch([graphs[0][1], graphs[1][1], eager]), to_torch(alone))
+
+
+@pytest.mark.default_kernels
+@pytest.mark.parametrize("own", ["q k v out", "k v", "q"])
+def test_the_librarys_own_arrays_are_captured(data, own):
+    step = steps.decode(data)
+    plan = step.plan(**WITH_WORKSPACE)
+    tensors = {"q": step.q, "k": step.k, "v": step.v, "out": data.nan_state(step.q.shape).out}
+    arrays = tensors | {name: ck.to_device(tensors[name], "cuda") for name in own.split()}
+    graph, _ = capture(lambda: plan.run(arrays["q"], arrays["k"], arrays["v"], out=arrays["out"]))
+    step.v = torch.from_dlpack(arrays["v"]).neg_()
+    (out,) = replay(graph, [torch.from_dlpack(arrays["out"])])
+    step.expect().check(out)
+
+
+@pytest.mark.default_kernels
+def test_what_cannot_be_captured_is_refused_and_leaves_the_capture_whole(data):
+    q, k, v = data.dense(5, 5)
+    cache = ck.KVCache(layers=1, kv_heads=k.shape[1], head_dim=k.shape[2], dtype=q.dtype, device="cuda")
+    step = cache.extend([cache.create()], [5])
+    (own,), (foreign,), (cupy,) = (convert(kind, q) for kind in ("Array", "foreign", "cupy"))
+    warm_up(lambda: ck.attention(q, k, v))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for refused in (
+            lambda: step.attend(0, q, k, v),
+            lambda: step.attend(0, own, k, v),
+            lambda: ck.attention(foreign, k, v),
+            lambda: ck.attention(q, Foreign(k), v),
+            lambda: ck.attention(cupy, k, v),
+            lambda: ck.to_device(q, "cpu"),
+            lambda: ck.synchronize("cuda"),
+            own.numpy,
+        ):
+            with pytest.raises(ValueError, match="CUDA graph"):
+                refused()
+        out = ck.attention(q, k, v, causal=True)
+    expected = expect_attention(q, k, v, causal=True)
+    expected.check(*replay(graph, [out]))
+    expected.check(step.attend(0, q, k, v))
 
 
 @pytest.mark.default_kernels

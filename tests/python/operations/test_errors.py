@@ -148,7 +148,7 @@ ERRORS = {
         ("kv_heads", 0, ValueError, "kv_heads is 0"),
         ("head_dim", 0, ValueError, "head_dim is 0, expected 1 to 512"),
         ("head_dim", 513, ValueError, "head_dim is 513, expected 1 to 512"),
-        ("dtype", "float64", TypeError, "dtype is 'float64', expected 'float16'"),
+        ("dtype", "float64", TypeError, "dtype is 'float64', expected float16, bfloat16 or float32"),
         ("device", None, ValueError, "device is None"),
     ],
     "merge_state": [

@@ -1,4 +1,4 @@
-"""After its first call, `Plan.run` takes a shorter way for torch tensors and `out=`, to the same effect."""
+"""An engine's usual call: `Plan.run` on torch tensors with `out=`, which the extension reads by itself."""
 
 import pytest
 import torch

@@ -6,6 +6,7 @@ import sys
 import cascadekv as ck
 import pytest
 import torch
+from cascadekv._frameworks.torch import Torch
 from support import steps
 from support.accuracy import expect_attention, same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -52,7 +53,9 @@ def every_call(q, k, v, mask, sinks, indptr, rows, into):
         torch.stack([b.out, pair.out], 1), torch.stack([b.lse, pair.lse], 1), num_rows=5
     )
     ragged = ck.merge_states(*pair, indptr=indptr, num_rows=rows, out=into)
-    return plain, *a, *pair, *stacked, *ragged
+    ck.merge_state(*a, *b, out=pair)
+    ck.attention(q, k, v, out=b.out)
+    return plain, b.out, *a, *pair, *stacked, *ragged
 
 
 def arguments_of_every_call(data):
@@ -81,9 +84,9 @@ def test_a_decode_step_compiles_once_and_writes_the_pool_in_place(data, kv_dtype
     assert counter.frame_count == 1
 
     written = []
-    monkeypatch.setattr(ck._core, "append_kv", lambda _, pages, *rest: written.append(pages.data_ptr()))
+    monkeypatch.setattr(Torch, "note_write", lambda _, tensor: written.append(tensor.data_ptr()))
     compiled(plan, kv, data.normal(3, 12, 64), slots_at(data, 0), **scales)
-    assert written == [layer.data_ptr() for layer in kv]
+    assert written == [layer[:, side].data_ptr() for layer in kv for side in range(2)]
 
 
 def test_new_plans_and_batch_sizes_stop_recompiling(data):
@@ -128,8 +131,10 @@ def test_every_operator_passes_opcheck(data):
     for plan in plans:
         torch.compiler.reset()
         recorded(decode)(plan, data.normal(1, 7, 2, 16, 2, 64), data.normal(3, 12, 64), slots_at(data, 0))
+        q, out = data.normal(2, 3, 8, 64)
+        recorded(lambda *arrays, plan=plan, out=out.clone(): plan.run(*arrays, out=out))(q, *data.normal(2, 7, 16, 2, 64))
     assert {operator.__name__.partition(".")[0] for operator in calls} == set(torch.ops.cascadekv)
-    assert len(calls) == 7
+    assert len(calls) == 12
     for operator, arguments in calls.items():
         torch.library.opcheck(operator, arguments)
 
@@ -143,7 +148,7 @@ def test_the_compilers_cuda_graphs_follow_updates(data, capacity, monkeypatch):
     compiled = torch.compile(decode, mode="reduce-overhead", fullgraph=True)
     check_steps(data, compiled, plan, kv, count=6)
     if capacity:
-        monkeypatch.setattr(ck._core, "append_kv", lambda *_: pytest.fail("the step was not replayed"))
+        monkeypatch.setattr(Torch, "note_write", lambda *_: pytest.fail("the step was not replayed"))
         compiled(plan, kv, data.normal(3, 12, 64), slots_at(data, 0))
 
 

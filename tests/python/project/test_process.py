@@ -4,6 +4,7 @@ import sys
 
 import cascadekv as ck
 import pytest
+import pytest
 from support.processes import output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, affinity masks and fork")
@@ -104,6 +105,35 @@ def test_parent_and_child_work_after_fork():
             sys.exit(attend() != before)
         print(os.waitstatus_to_exitcode(os.wait()[1]), attend() == before)
     """) == ["0", "True"]
+
+
+@pytest.mark.parametrize("held", ["plan", "cache"])
+def test_a_child_can_use_what_another_thread_was_running_at_the_fork(held):
+    assert output_of(f"""
+        import signal, threading, time, warnings
+        import cascadekv as ck
+        warnings.simplefilter("ignore", DeprecationWarning)
+        ck.set_num_threads(2)
+        q, k, v = np.random.default_rng(0).standard_normal((3, 600, 4, 64), np.float32)
+        heads = dict(kv_heads=4, head_dim=64, dtype="float32", device="cpu")
+        plan = ck.plan(ck.PageTable([0, 1], [0], [600], 600), q_heads=4, q_lens=[600], **heads)
+        cache = ck.KVCache(layers=1, **heads)
+        step = cache.extend([cache.create()], [600])
+        run = dict(plan=lambda: plan.run(q, k[None], v[None]), cache=lambda: step.attend(0, q, k, v))["{held}"]
+        before = run().tobytes()
+        def keep_running():
+            while is_wanted:
+                run()
+        is_wanted, thread = True, threading.Thread(target=keep_running)
+        thread.start()
+        for _ in range(5):
+            time.sleep(0.01)
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(run().tobytes() != before)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        is_wanted = False
+    """) == ["0"] * 5
 
 
 def test_running_out_of_memory_or_threads_raises_and_passes():

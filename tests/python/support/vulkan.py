@@ -7,7 +7,7 @@ import functools
 
 import cascadekv as ck
 import torch
-from cascadekv._array import strided_view
+from cascadekv._frameworks.array import strided_view
 
 #: For each call, how many of its leading arguments it writes.
 CALLS = {

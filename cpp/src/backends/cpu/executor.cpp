@@ -30,7 +30,7 @@ class CpuExecutor final : public Executor {
   CpuExecutor(const Kernels& kernels, const Heads& heads) : kernels_(kernels), heads_(heads) {}
 
   [[nodiscard]] MachineModel model() const override { return machine_model(kernels_, heads_); }
-  [[nodiscard]] std::string_view kernel() const override { return kernels_.name; }
+  [[nodiscard]] KernelChoice kernel() const override { return {kernels_.name}; }
 
   void load(Schedule schedule, Stream /*stream*/) override {
     const bool is_small = serial_time(schedule, model()) < kMinParallelTime;
@@ -39,7 +39,7 @@ class CpuExecutor final : public Executor {
     is_serial_ = is_small || (schedule_.items.size() == 1 && is_streaming(schedule_.items[0]));
   }
 
-  void attend(const AttendArguments& arguments, Stream /*stream*/) override {
+  void attend(const AttendArguments& arguments, Stream /*stream*/, Allocator* /*allocator*/) override {
     const SharedWorkspace::Lease lease = lease_workspace(schedule_);
     retained_workspace_ = lease.retained;
     const Run run{arguments, schedule_.view(),

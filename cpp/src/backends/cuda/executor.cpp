@@ -1,7 +1,7 @@
 #include "backends/cuda/executor.h"
 
+#include <array>
 #include <cstddef>
-#include <cstring>
 #include <optional>
 
 #include "backends/cuda/families.h"
@@ -10,102 +10,119 @@
 namespace cascadekv::cuda {
 namespace {
 
-template <typename Entry>
-size_t bytes_in(const std::vector<Entry>& entries) {
-  return entries.size() * sizeof(Entry);
-}
+constexpr size_t kAlignment = 256;
 
-/// Where the parts of a plan lie in its block. The header comes first, and the workspace last.
+/// Where the parts of a schedule lie in its block.
 struct Offsets {
-  static constexpr size_t kAlignment = 256;
-
-  Offsets(const ScheduleSize& size, const Heads& heads)
+  explicit Offsets(const ScheduleSize& size)
       : queries(after(items, size.items * sizeof(WorkItem))),
         merges(after(queries, size.queries * sizeof(TileQuery))),
         pages(after(merges, size.merges * sizeof(MergeRow))),
-        workspace(after(pages, size.pages * sizeof(int32_t))),
-        end(after(workspace, Partials::floats_for(size.slots, heads) * sizeof(float))) {}
+        end(after(pages, size.pages * sizeof(int32_t))) {}
 
   static size_t after(size_t offset, size_t bytes) { return round_up(offset + bytes, kAlignment); }
 
+  size_t header = 0;
+  size_t counters = sizeof(PlanHeader);
   size_t items = kAlignment;
   size_t queries;
   size_t merges;
   size_t pages;
-  size_t workspace;
   size_t end;
 };
 
-void serialize(const Schedule& schedule, const Offsets& offsets, std::byte* target) {
-  const auto put = [&](size_t offset, const auto& entries) {
-    if (!entries.empty()) std::memcpy(target + offset, entries.data(), bytes_in(entries));
-  };
-  const PlanHeader header{.tasks = schedule.view().tasks, .merges = schedule.size().merges};
-  const TaskCounters counters;
-  std::memcpy(target, &header, sizeof header);
-  std::memcpy(target + sizeof header, &counters, sizeof counters);
-  put(offsets.items, schedule.items);
-  put(offsets.queries, schedule.queries);
-  put(offsets.pages, schedule.pages);
-  put(offsets.merges, schedule.merges);
+template <typename Entries>
+Section section(size_t offset, const Entries& entries) {
+  return {offset, std::as_bytes(std::span(entries))};
 }
 
 class CudaExecutor final : public Executor {
  public:
   CudaExecutor(const Card& card, PlanMemory& memory, const Heads& heads)
-      : card_(card), memory_(memory), heads_(heads), family_(choose_family(card, heads)) {}
+      : card_(card),
+        memory_(memory),
+        heads_(heads),
+        family_(choose_family(card, heads)),
+        kernel_{name_of(family_)},
+        uploaded_(card.index) {}
 
   [[nodiscard]] MachineModel model() const override { return machine_model(family_, card_, heads_); }
+  [[nodiscard]] cascadekv::KernelChoice kernel() const override { return kernel_; }
+  [[nodiscard]] bool was_captured() const override { return was_captured_; }
 
-  void reserve(const ScheduleSize& room) override { room_ = room; }
+  bool reserve(const ScheduleSize& room) override {
+    room_ = room;
+    return true;
+  }
 
   void load(Schedule schedule, Stream requested) override {
-    const DeviceScope scope(card_.index);
+    const ContextScope scope(card_.index);
     const OutsideCapture outside;
-    const bool is_capturing = capturing_graph(native(requested)) != nullptr;
-    if (is_capturing && room_ && block_) {
+    const bool is_capturing = static_cast<bool>(Capture::of(native(requested)));
+    if (block_ && room_ && is_capturing) {
       throw ValueError(
           "Plan.update: an update of a plan with a capacity cannot be captured; call it between replays");
+    }
+    if (block_ && !room_ && block_->is_in_graph()) {
+      throw ValueError(
+          "Plan.update: a CUDA graph has captured this plan, and would go on replaying the old step; make "
+          "the "
+          "plan with a capacity, or destroy the graph first");
     }
     cudaStream_t stream = is_capturing ? memory_.beside_capture() : native(requested);
 
     const ScheduleSize size = room_.value_or(schedule.size());
-    const Offsets offsets(size, heads_);
+    const Offsets offsets(size);
     std::shared_ptr<Block> block = block_;
-    if (!block || (!room_ && !block->can_take(offsets.end))) {
+    if (!block || is_capturing || block->bytes() < offsets.end) {
       // A plan that is updated grows step by step, so it gets room to spare.
-      block = memory_.allocate(block ? offsets.end + offsets.end / 2 : offsets.end, stream);
+      block = memory_.allocate(scope, block ? offsets.end + offsets.end / 2 : offsets.end, stream);
     }
-    memory_.upload(
-        *block, offsets.pages + bytes_in(schedule.pages),
-        [&](std::byte* target) { serialize(schedule, offsets, target); }, stream);
+    const std::array header{PlanHeader{.tasks = schedule.view().tasks, .merges = schedule.size().merges}};
+    const std::array<TaskCounters, 1> counters{};
+    const std::array sections{
+        section(offsets.header, header),          section(offsets.counters, counters),
+        section(offsets.items, schedule.items),   section(offsets.queries, schedule.queries),
+        section(offsets.merges, schedule.merges), section(offsets.pages, schedule.pages)};
+    block->use(scope, stream, [&] { memory_.uploader().upload(block->data(), sections, stream); });
+    uploaded_.record(stream);
     block_ = std::move(block);
     point_at(schedule, size, offsets);
   }
 
-  void attend(const AttendArguments& arguments, Stream stream) override {
-    const DeviceScope scope(card_.index);
+  void attend(const AttendArguments& arguments, Stream stream, Allocator* allocator) override {
+    const ContextScope scope(card_.index);
     const Queue queue{card_, native(stream)};
-    run_.arguments = arguments;
-    merge_.result = arguments.result;
-    const auto enqueue = [&] {
-      if (run_.schedule.tasks > 0) cuda::attend(family_, run_, queue);
-      if (merge_.rows > 0) merge_partials(merge_, queue);
-    };
-    cudaGraph_t graph = capturing_graph(queue.stream);
-    was_captured_ = graph != nullptr;
-    if (was_captured_) {
-      block_->lend_to(graph);
-      enqueue();
-    } else {
-      block_->use(queue.stream, enqueue);
+    const Capture capture = Capture::of(queue.stream);
+    was_captured_ = static_cast<bool>(capture);
+    // A replay may meet any later schedule, but other runs need room only for this one.
+    const int32_t slots = capture ? size_.slots : slots_;
+    const size_t bytes = Partials::floats_for(slots, heads_) * sizeof(float);
+
+    std::shared_ptr<void> borrowed;
+    if (bytes > 0 && (allocator != nullptr || !capture)) {
+      borrowed = (allocator != nullptr ? *allocator : memory_.pool())
+                     .allocate(bytes, {DeviceKind::cuda, card_.index}, stream);
     }
+    if (!capture) {
+      block_->use(scope, queue.stream, [&] { enqueue(arguments, counters_, borrowed.get(), slots, queue); });
+      return;
+    }
+    {
+      const OutsideCapture
+          outside;  // A graph cannot depend on work outside it, so the upload has to be over.
+      check(cudaEventSynchronize(uploaded_.get()), "finish uploading a plan");
+    }
+    // Graphs may replay at the same time as each other and as eager runs, so each has counters of its own.
+    std::byte* scratch = memory_.graph_scratch(scope, capture, queue.stream,
+                                               kAlignment + (borrowed ? 0 : bytes), sizeof(TaskCounters));
+    PlanMemory::lend_to_graph(block_, capture.graph);
+    enqueue(arguments, reinterpret_cast<TaskCounters*>(scratch),
+            borrowed ? borrowed.get() : scratch + kAlignment, slots, queue);
   }
 
-  [[nodiscard]] bool was_captured() const override { return was_captured_; }
-
  private:
-  /// With room reserved, nothing here depends on the schedule.
+  /// With room reserved, no launch parameter depends on the schedule.
   void point_at(const Schedule& schedule, const ScheduleSize& size, const Offsets& offsets) {
     const auto has_one_page = [&](const WorkItem& item) { return item.key_end <= schedule.page_size; };
     run_.schedule = {.items = at<WorkItem>(offsets.items),
@@ -114,15 +131,32 @@ class CudaExecutor final : public Executor {
                      .page_size = schedule.page_size,
                      .tasks = size.items * schedule.slicing.count,
                      .slicing = schedule.slicing};
-    run_.partials = Partials::over(at<float>(offsets.workspace), size.slots, heads_);
-    run_.header = at<PlanHeader>(0);
-    run_.counters = at<TaskCounters>(sizeof(PlanHeader));
+    run_.header = at<PlanHeader>(offsets.header);
     run_.follows_updates = room_.has_value();
     // This chooses a kernel, which an invariant plan must do alike for every batch.
     run_.has_one_page_items =
         !room_ && !heads_.is_invariant && std::ranges::all_of(schedule.items, has_one_page);
-    merge_ = run_.partials.merge(at<MergeRow>(offsets.merges), size.merges, {});
-    if (room_) merge_.live_rows = {.data = at<std::byte>(offsetof(PlanHeader, merges))};
+    counters_ = at<TaskCounters>(offsets.counters);
+    merges_ = at<MergeRow>(offsets.merges);
+    size_ = size;
+    slots_ = schedule.slots;
+  }
+
+  /// `workspace` has room for `slots` partial states.
+  void enqueue(const AttendArguments& arguments, TaskCounters* counters, void* workspace, int32_t slots,
+               const Queue& queue) {
+    run_.arguments = arguments;
+    run_.counters = counters;
+    run_.partials = Partials::over(static_cast<float*>(workspace), slots, heads_);
+    if (run_.schedule.tasks > 0) {
+      const auto [family, variant, fallback_cause] = cuda::attend(family_, run_, queue);
+      kernel_ = {name_of(family), variant, fallback_cause};
+    }
+    if (size_.merges == 0) return;
+    MergeArguments merge = run_.partials.merge(merges_, size_.merges, arguments.result);
+    merge.sets = size_.slots;  // It shapes the launch, and an eager run must give the bits of a replay.
+    if (room_) merge.live_rows = {.data = &run_.header->merges};
+    merge_partials(merge, queue);
   }
 
   template <typename Entry>
@@ -134,10 +168,15 @@ class CudaExecutor final : public Executor {
   PlanMemory& memory_;
   Heads heads_;
   Family family_;
+  cascadekv::KernelChoice kernel_;
   std::optional<ScheduleSize> room_;
   std::shared_ptr<Block> block_;
+  Event uploaded_;
   Run run_{};
-  MergeArguments merge_;
+  TaskCounters* counters_ = nullptr;
+  const MergeRow* merges_ = nullptr;
+  ScheduleSize size_;  // The room, or else that of the schedule.
+  int32_t slots_ = 0;  // Of the schedule.
   bool was_captured_ = false;
 };
 

@@ -69,6 +69,5 @@ inline int64_t floats_in_small_merge(const Card& card) { return int64_t{1024} * 
 /// The merge of a plan's partial states.
 void merge_partials(const MergeArguments& arguments, const Queue& queue);
 void merge_pair(const MergePairArguments& arguments, const Queue& queue);
-void append(const AppendArguments& arguments, const Queue& queue);
 
 }  // namespace cascadekv::cuda

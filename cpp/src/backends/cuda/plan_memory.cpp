@@ -1,120 +1,130 @@
 #include "backends/cuda/plan_memory.h"
 
-#include <algorithm>
-#include <bit>
-#include <climits>
-#include <cstdint>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "cascadekv/errors.h"
 
 namespace cascadekv::cuda {
 namespace {
 
-/// Freed memory that the pool keeps, so that one-shot calls do not go back to the driver.
-constexpr std::uint64_t kRetainedBytes = std::uint64_t{256} << 20U;
-constexpr size_t kSmallestStaging = size_t{16} << 10U;
-/// Pinning is slow, so small staging buffers are made several at a time.
-constexpr size_t kPinnedAtOnce = size_t{1} << 20U;
+/// The driver tells of a graph's end on a thread of its own, some time after the graph is destroyed.
+constexpr std::chrono::milliseconds kGraphReleaseTime{250};
 
-unsigned long long id_of(cudaStream_t stream) {
-  unsigned long long id = ULLONG_MAX;  // The default stream is never replaced.
-  if (stream != nullptr) check(cudaStreamGetId(stream, &id), "query a stream");
-  return id;
+/// A graph's callback may not call CUDA.
+thread_local bool is_in_graph_callback = false;
+
+/// While a blocking stream is being captured, any use of the default stream would invalidate the capture.
+bool is_default_stream_usable() {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(nullptr, &status) != cudaErrorStreamCaptureImplicit;
 }
 
 }  // namespace
 
-PlanMemory::PlanMemory(int device) : device_(device) {
-  const DeviceScope scope(device);
-  const OutsideCapture outside;
-  cudaMemPoolProps properties{};
-  properties.allocType = cudaMemAllocationTypePinned;
-  properties.location = {cudaMemLocationTypeDevice, device};
-  check(cudaMemPoolCreate(&pool_, &properties), "create a memory pool");
-  std::uint64_t retained = kRetainedBytes;
-  check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &retained), "set up a memory pool");
-  // Otherwise an allocation could make its stream wait for another one, to reuse what that will free.
-  int no = 0;
-  check(cudaMemPoolSetAttribute(pool_, cudaMemPoolReuseAllowInternalDependencies, &no),
-        "set up a memory pool");
+bool Block::is_in_graph() const {
+  if (graphs_ == 0) return false;
+  const auto deadline = std::chrono::steady_clock::now() + kGraphReleaseTime;
+  while (graphs_ > 0 && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return graphs_ > 0;
+}
+
+void Block::begin_use(const ContextScope& scope, cudaStream_t stream) {
+  unsigned long long id = kDefaultStream;
+  if (stream != nullptr || !scope.is_primary()) check(cudaStreamGetId(stream, &id), "query a stream");
+  if (id != last_stream_) last_use().precede(stream);
+  last_stream_ = id;
+}
+
+void Block::end_use(cudaStream_t stream) {
+  is_unrecorded_ = last_stream_ == kDefaultStream;
+  if (!is_unrecorded_) last_use_.record(stream);
+}
+
+const Event& Block::last_use() {
+  if (is_unrecorded_) {
+    const ContextScope scope(device_, ContextScope::Kind::primary);
+    last_use_.record(nullptr);
+    is_unrecorded_ = false;
+  }
+  return last_use_;
+}
+
+PlanMemory::PlanMemory(int device) : device_(device), pool_(device), uploader_(device) {
   check(cudaStreamCreateWithFlags(&beside_capture_, cudaStreamNonBlocking), "create a stream");
   check(cudaStreamCreateWithFlags(&reclaiming_, cudaStreamNonBlocking), "create a stream");
 }
 
-std::shared_ptr<Block> PlanMemory::allocate(size_t bytes, cudaStream_t stream) {
-  std::vector<std::shared_ptr<Block>> returned;
+std::shared_ptr<Block> PlanMemory::allocate(const ContextScope& scope, size_t bytes, cudaStream_t stream) {
+  reclaim();
+  std::shared_ptr<Block> block(new Block(device_, bytes), [this](Block* dropped) { retire(dropped); });
+  block->use(scope, stream, [&] { block->data_ = static_cast<std::byte*>(pool_.take(bytes, stream)); });
+  return block;
+}
+
+void PlanMemory::retire(Block* block) noexcept {
   {
-    const std::scoped_lock lock(returned_mutex_);
-    returned.swap(returned_);
+    const std::scoped_lock lock(mutex_);
+    block->next_retired_ = std::exchange(retired_, block);
   }
-  returned.clear();
-  return std::make_shared<Block>(*this, bytes, stream);
+  if (!is_in_graph_callback) reclaim();
 }
 
-PlanMemory::Staging& PlanMemory::idle_staging(size_t bytes) {
-  const size_t size = std::bit_ceil(std::max(bytes, kSmallestStaging));
-  auto oldest = std::ranges::find(stagings_, size, &Staging::bytes);
-  if (oldest == stagings_.end() || cudaEventQuery(oldest->copied.get()) != cudaSuccess) {
-    void* pinned = nullptr;
-    const size_t total = std::max(size, kPinnedAtOnce);
-    check(cudaMallocHost(&pinned, total), "allocate pinned memory for a plan");
-    for (size_t offset = 0; offset < total; offset += size) {
-      stagings_.emplace_front(static_cast<std::byte*>(pinned) + offset, size);
+void PlanMemory::reclaim() noexcept try {
+  const ContextScope scope(device_, ContextScope::Kind::primary);
+  const OutsideCapture outside;
+  while (is_default_stream_usable()) {
+    std::unique_ptr<Block> block;
+    {
+      const std::scoped_lock lock(mutex_);
+      if (retired_ == nullptr) return;
+      block.reset(std::exchange(retired_, retired_->next_retired_));
     }
-    oldest = stagings_.begin();
+    block->last_use().precede(reclaiming_);
+    if (block->data_ != nullptr) pool_.give_back(block->data_, reclaiming_);
   }
-  stagings_.splice(stagings_.end(), stagings_, oldest);
-  return *oldest;
+} catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): the driver has failed or is shutting down.
 }
 
-void PlanMemory::upload(Block& block, size_t bytes, const std::function<void(std::byte*)>& fill,
-                        cudaStream_t stream) {
-  const std::scoped_lock lock(staging_mutex_);
-  Staging& staging = idle_staging(bytes);
-  fill(staging.data);
-  block.use(stream, [&] {
-    check(cudaMemcpyAsync(block.data(), staging.data, bytes, cudaMemcpyHostToDevice, stream),
-          "upload a plan");
-    staging.copied.record(stream);
-  });
-}
-
-Block::Block(PlanMemory& memory, size_t bytes, cudaStream_t stream)
-    : memory_(memory), bytes_(bytes), last_stream_id_(id_of(stream)) {
-  use(stream, [&] {
-    check(cudaMallocFromPoolAsync(&data_, bytes, memory.pool_, stream), "allocate a plan's workspace");
-  });
-}
-
-Block::~Block() {
-  const DeviceScope scope(memory_.device_);
+void PlanMemory::lend_to_graph(const std::shared_ptr<Block>& block, cudaGraph_t graph) {
   const OutsideCapture outside;
-  if (cudaStreamWaitEvent(memory_.reclaiming_, last_use_.get()) == cudaSuccess)
-    cudaFreeAsync(data_, memory_.reclaiming_);
-}
-
-void Block::lend_to(cudaGraph_t graph) {
-  const OutsideCapture outside;
-  // A capture cannot depend on work outside it, so the upload has to be over.
-  check(cudaEventSynchronize(last_use_.get()), "finish uploading a plan");
-  is_in_graph_ = true;
-
   using Loan = std::shared_ptr<Block>;
-  const auto give_back = [](void* erased) {
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(erased));
-    PlanMemory& memory = (*loan)->memory_;
-    const std::scoped_lock lock(memory.returned_mutex_);
-    memory.returned_.push_back(std::move(*loan));
+  const auto end_loan = [](void* erased) {
+    auto* loan = static_cast<Loan*>(erased);
+    --(*loan)->graphs_;
+    is_in_graph_callback = true;
+    delete loan;
+    is_in_graph_callback = false;
   };
   cudaUserObject_t object = nullptr;
-  check(cudaUserObjectCreate(&object, new Loan(shared_from_this()), give_back, 1,
-                             cudaUserObjectNoDestructorSync),
+  check(cudaUserObjectCreate(&object, new Loan(block), end_loan, 1, cudaUserObjectNoDestructorSync),
         "tie a plan to a graph");
+  ++block->graphs_;
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie a plan to a graph");
 }
 
-void Block::follow_last_use(cudaStream_t stream) {
-  const unsigned long long id = id_of(stream);
-  if (id != last_stream_id_) last_use_.delay(stream);
-  last_stream_id_ = id;
+std::byte* PlanMemory::graph_scratch(const ContextScope& scope, Capture capture, cudaStream_t stream,
+                                     size_t bytes, size_t zeroed) {
+  const std::pair key(capture.id, stream);
+  std::shared_ptr<Block> block;
+  {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(scratches_, [](const auto& entry) { return entry.second.expired(); });
+    block = scratches_[key].lock();
+  }
+  if (block && block->bytes() >= bytes) return block->data();
+
+  const OutsideCapture outside;
+  block = allocate(scope, bytes, beside_capture_);
+  check(cudaMemsetAsync(block->data(), 0, zeroed, beside_capture_), "clear memory for a graph");
+  check(cudaStreamSynchronize(beside_capture_), "clear memory for a graph");
+  lend_to_graph(block, capture.graph);
+  const std::scoped_lock lock(mutex_);
+  scratches_[key] = block;
+  return block->data();
 }
 
 }  // namespace cascadekv::cuda

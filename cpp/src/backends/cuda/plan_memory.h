@@ -1,92 +1,90 @@
-// Device memory for plans, which is filled, used and freed in stream order, so the host never waits for it.
+// Device memory that outlives a call: schedules, and what a captured graph needs. It is filled, used and
+// freed in stream order, so the host never waits for it.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
-#include <functional>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/context.h"
+#include "backends/cuda/memory_pool.h"
+#include "backends/cuda/uploader.h"
 
 namespace cascadekv::cuda {
 
-class Block;
+/// Uses of a block follow one another, whatever their streams, and it is freed after the last.
+class Block {
+ public:
+  Block(int device, size_t bytes) : device_(device), bytes_(bytes), last_use_(device) {}
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+  /// Whether a graph that uses the block lives. It waits a moment for one that is being destroyed.
+  [[nodiscard]] bool is_in_graph() const;
+
+  template <typename Enqueue>
+  void use(const ContextScope& scope, cudaStream_t stream, Enqueue enqueue) {
+    begin_use(scope, stream);
+    try {
+      enqueue();
+    } catch (...) {
+      end_use(stream);
+      throw;
+    }
+    end_use(stream);
+  }
+
+ private:
+  friend class PlanMemory;
+  /// The primary context's default stream. It is never destroyed, so its event can be recorded when needed.
+  static constexpr unsigned long long kDefaultStream = ~0ULL;
+
+  void begin_use(const ContextScope& scope, cudaStream_t stream);
+  void end_use(cudaStream_t stream);
+  const Event& last_use();
+
+  int device_;
+  std::byte* data_ = nullptr;
+  size_t bytes_;
+  Event last_use_;
+  unsigned long long last_stream_ = 0;  // An id, since a handle can be reused.
+  bool is_unrecorded_ = false;          // The last use was on the default stream, after `last_use_`.
+  std::atomic<int> graphs_ = 0;
+  Block* next_retired_ = nullptr;
+};
 
 /// One for each device, never destroyed.
 class PlanMemory {
  public:
   explicit PlanMemory(int device);
 
-  /// Takes the upload of a plan that is made while the caller's stream is being captured.
+  [[nodiscard]] MemoryPool& pool() { return pool_; }
+  [[nodiscard]] Uploader& uploader() { return uploader_; }
+  /// Takes the work that must stay out of a graph while the caller's stream is being captured.
   [[nodiscard]] cudaStream_t beside_capture() const { return beside_capture_; }
 
-  std::shared_ptr<Block> allocate(size_t bytes, cudaStream_t stream);
-  /// Queues a copy to the start of `block` of the bytes that `fill` writes.
-  void upload(Block& block, size_t bytes, const std::function<void(std::byte*)>& fill, cudaStream_t stream);
+  std::shared_ptr<Block> allocate(const ContextScope& scope, size_t bytes, cudaStream_t stream);
+  /// Keeps the block until the graph, and every launch of it, is gone.
+  static void lend_to_graph(const std::shared_ptr<Block>& block, cudaGraph_t graph);
+  /// Memory of the graph's own, for the runs captured on `stream`, which follow one another. Its first
+  /// `zeroed` bytes start as zeros.
+  std::byte* graph_scratch(const ContextScope& scope, Capture capture, cudaStream_t stream, size_t bytes,
+                           size_t zeroed);
 
  private:
-  friend class Block;
-
-  /// Pinned host memory, free again once `copied` has happened.
-  struct Staging {
-    std::byte* data = nullptr;
-    size_t bytes = 0;
-    Event copied;
-  };
-
-  Staging& idle_staging(size_t bytes);
+  void retire(Block* block) noexcept;
+  void reclaim() noexcept;
 
   int device_;
-  cudaMemPool_t pool_ = nullptr;
+  MemoryPool pool_;
+  Uploader uploader_;
   cudaStream_t beside_capture_ = nullptr;
   cudaStream_t reclaiming_ = nullptr;  // Frees blocks, since the stream of a last use may be gone.
-  std::mutex staging_mutex_;
-  std::list<Staging> stagings_;  // The longest unused first.
-  std::mutex returned_mutex_;
-  std::vector<std::shared_ptr<Block>>
-      returned_;  // By graphs, whose callbacks may not call CUDA to free them.
-};
-
-/// Uses of a block follow one another, whatever their streams, and it is freed after the last.
-class Block : public std::enable_shared_from_this<Block> {
- public:
-  Block(PlanMemory& memory, size_t bytes, cudaStream_t stream);
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
-  ~Block();
-
-  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(data_); }
-  /// Whether new contents of that size may replace the old. A graph's must stay as they were captured.
-  [[nodiscard]] bool can_take(size_t bytes) const { return bytes <= bytes_ && !is_in_graph_; }
-
-  /// Keeps the block until the graph, and every launch of it, is gone.
-  void lend_to(cudaGraph_t graph);
-
-  template <typename Enqueue>
-  void use(cudaStream_t stream, Enqueue enqueue) {
-    follow_last_use(stream);
-    try {
-      enqueue();
-    } catch (...) {
-      last_use_.record(stream);
-      throw;
-    }
-    last_use_.record(stream);
-  }
-
- private:
-  friend class PlanMemory;
-
-  void follow_last_use(cudaStream_t stream);
-
-  PlanMemory& memory_;
-  void* data_ = nullptr;
-  size_t bytes_;
-  Event last_use_;
-  unsigned long long last_stream_id_ = 0;  // A handle can be reused; an id cannot.
-  bool is_in_graph_ = false;
+  std::mutex mutex_;
+  Block* retired_ = nullptr;  // A list of the blocks that nobody holds, until it is safe to call CUDA.
+  std::map<std::pair<unsigned long long, cudaStream_t>, std::weak_ptr<Block>> scratches_;  // By capture id.
 };
 
 }  // namespace cascadekv::cuda

@@ -8,7 +8,9 @@
 namespace cascadekv::cuda {
 namespace {
 
-/// Of the pin rate.
+/// CUDA 12.4, the first with green contexts. It fixes the signatures of the driver functions.
+constexpr unsigned kDriverApiVersion = 12040;
+/// The fraction of its peak bandwidth that a card's memory sustains.
 constexpr double kSustainedBandwidth = 0.93;
 
 int attribute(cudaDeviceAttr which, int index) {
@@ -23,7 +25,7 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // A later call should not inherit it.
   const std::string message = text("CUDA failed to ", action, ": ", cudaGetErrorString(status));
-  if (status == cudaErrorMemoryAllocation) throw MemoryError(message);
+  if (status == cudaErrorMemoryAllocation) throw DeviceMemoryError(message);
   throw DeviceError(message);
 }
 
@@ -45,7 +47,8 @@ Card Card::query(int index) {
 
 void* driver_function(const char* name) {
   void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "open the driver");
+  check(cudaGetDriverEntryPointByVersion(name, &function, kDriverApiVersion, cudaEnableDefault),
+        "open the driver");
   if (function == nullptr) throw DeviceError(text("the CUDA driver lacks ", name));
   return function;
 }
@@ -78,23 +81,6 @@ void launch_kernel(cudaKernel_t kernel, const Geometry& geometry, const void** p
   check(static_cast<cudaError_t>(
             launch(&config, reinterpret_cast<CUfunction>(kernel), const_cast<void**>(parameters), nullptr)),
         "launch a kernel");
-}
-
-DeviceScope::DeviceScope(int index) {
-  int current = index;
-  if (cudaGetDevice(&current) == cudaSuccess && current != index) previous_ = current;
-  cudaSetDevice(index);  // Also gives a new thread its context.
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
-}
-
-cudaGraph_t capturing_graph(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cudaGraph_t graph = nullptr;
-  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "query a stream");
-  return status == cudaStreamCaptureStatusActive ? graph : nullptr;
 }
 
 }  // namespace cascadekv::cuda

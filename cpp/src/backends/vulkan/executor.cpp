@@ -20,7 +20,7 @@ class VulkanExecutor final : public Executor {
       : gpu_(gpu), heads_(heads), kernel_(choose_kernel(gpu.physical, heads)) {}
 
   [[nodiscard]] MachineModel model() const override { return kernel_.model; }
-  [[nodiscard]] std::string_view kernel() const override { return kernel_.family; }
+  [[nodiscard]] KernelChoice kernel() const override { return {kernel_.family}; }
 
   void load(Schedule schedule, Stream /*stream*/) override {
     check_not_forked();
@@ -52,7 +52,7 @@ class VulkanExecutor final : public Executor {
   }
 
   /// Whatever can fail, such as compiling a pipeline, comes before anything is queued.
-  void attend(const AttendArguments& arguments, Stream /*stream*/) override {
+  void attend(const AttendArguments& arguments, Stream /*stream*/, Allocator* /*allocator*/) override {
     check_not_forked();
     const SharedWorkspace::Lease workspace = lease_workspace(launches_, size_.slots);
     retained_workspace_ = workspace.retained;

@@ -1,4 +1,5 @@
-// Dependent launch: on sm_90 and newer, a kernel may start while the one before it in the stream finishes.
+// Kernel launches. With programmatic dependent launch (PDL), on sm_90 and newer, a kernel may start while the
+// one before it in the stream finishes.
 #pragma once
 
 #include <atomic>
@@ -28,26 +29,28 @@ inline dim3 grid_of(std::int64_t blocks) {
   return {static_cast<unsigned>(blocks)};
 }
 
-/// In place of a size: the kernel has no shared memory, but must run where all of it is set aside for
-/// another.
+/// In place of a size: the kernel uses no shared memory, but runs beside an attention block, so it must ask
+/// for the same split between shared memory and L1.
 inline constexpr int kBesideAttention = -1;
 
 /// `kMaxSharedBytes` is the most dynamic shared memory that any launch of the kernel asks for.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Parameters>
 void launch(const Queue& queue, const Geometry& geometry, const Parameters&... parameters) {
+  static const cudaKernel_t kernel = find_kernel(reinterpret_cast<const void*>(kKernel));
   if constexpr (kMaxSharedBytes != 0) {
     static std::atomic<std::uint64_t> prepared_devices{0};
     const std::uint64_t device = queue.card.index < 64 ? std::uint64_t{1} << queue.card.index : 0;
     if ((prepared_devices & device) == 0) {
-      check(kMaxSharedBytes == kBesideAttention
-                ? cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                       cudaSharedmemCarveoutMaxShared)
-                : cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+      constexpr bool kIsBeside = kMaxSharedBytes == kBesideAttention;
+      check(cudaKernelSetAttributeForDevice(kernel,
+                                            kIsBeside ? cudaFuncAttributePreferredSharedMemoryCarveout
+                                                      : cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kIsBeside ? int{cudaSharedmemCarveoutMaxShared} : kMaxSharedBytes,
+                                            queue.card.index),
             "reserve shared memory");
       prepared_devices |= device;
     }
   }
-  static const cudaKernel_t kernel = find_kernel(reinterpret_cast<const void*>(kKernel));
   // The driver copies bytes, so the types must be just the kernel's.
   static_assert(std::is_same_v<decltype(kKernel), void (*)(Parameters...)>);
   const void* addresses[] = {&parameters...};

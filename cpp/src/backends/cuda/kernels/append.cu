@@ -1,8 +1,8 @@
 // Copies or quantizes new tokens into a cache, one block for each token.
 #include "backends/cuda/alignment.h"
+#include "backends/cuda/cache_writes.h"
 #include "backends/cuda/device/elements.cuh"
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/launchers.h"
 
 namespace cascadekv::cuda {
 namespace {
@@ -14,6 +14,7 @@ struct Batch {
   static constexpr int kMostSlots = 256;
 
   AppendArguments arguments;
+  int64_t* bad_slot;
   int first_token;
   int64_t host_slots[kMostSlots];
 };
@@ -28,7 +29,10 @@ __device__ __forceinline__ void for_each_vector(const Batch& batch, Store store)
   const int token = batch.first_token + blockIdx.x;
   const int64_t slot = arguments.has_host_slots ? batch.host_slots[blockIdx.x] : arguments.slots[token];
   const int64_t page = slot / cache.page_size;
-  if (slot < 0 || page >= cache.pages) return;
+  if (slot < 0 || page >= cache.pages) {
+    if (slot != -1 && threadIdx.x == 0) *batch.bad_slot = slot;
+    return;
+  }
 
   const int vectors_per_head = cache.qk_dim / kWidth;
   for (int64_t vector = threadIdx.x; vector < int64_t{cache.kv_heads} * vectors_per_head;
@@ -69,11 +73,12 @@ __global__ __launch_bounds__(kThreads) void quantize_kernel(const __grid_constan
 
 /// kVectors moves kWidth elements at a time, and kElements moves one.
 template <auto kVectors, auto kElements, int kWidth>
-void launch_either(const AppendArguments& arguments, const Queue& queue) {
+void launch_either(const AppendArguments& arguments, int64_t* bad_slot, const Queue& queue) {
   const bool has_vectors = is_aligned(arguments.cache, kWidth) && is_aligned(arguments.k, kWidth) &&
                            is_aligned(arguments.v, kWidth);
   const int most = arguments.has_host_slots ? Batch::kMostSlots : arguments.tokens;
-  for (Batch batch{arguments, 0, {}}; batch.first_token < arguments.tokens; batch.first_token += most) {
+  for (Batch batch{arguments, bad_slot, 0, {}}; batch.first_token < arguments.tokens;
+       batch.first_token += most) {
     const int tokens = std::min(most, arguments.tokens - batch.first_token);
     for (int token = 0; arguments.has_host_slots && token < tokens; ++token) {
       batch.host_slots[token] = arguments.slots[batch.first_token + token];
@@ -84,21 +89,21 @@ void launch_either(const AppendArguments& arguments, const Queue& queue) {
 }
 
 template <typename Bits, int kWidth = 16 / sizeof(Bits)>
-void copy(const AppendArguments& arguments, const Queue& queue) {
-  launch_either<copy_kernel<Bits, kWidth>, copy_kernel<Bits, 1>, kWidth>(arguments, queue);
+void copy(const AppendArguments& arguments, int64_t* bad_slot, const Queue& queue) {
+  launch_either<copy_kernel<Bits, kWidth>, copy_kernel<Bits, 1>, kWidth>(arguments, bad_slot, queue);
 }
 
 }  // namespace
 
-void append(const AppendArguments& arguments, const Queue& queue) {
+void append(const AppendArguments& arguments, int64_t* bad_slot, const Queue& queue) {
   if (arguments.k.dtype != arguments.cache.dtype) {
-    launch_either<quantize_kernel<8>, quantize_kernel<1>, 8>(arguments, queue);
+    launch_either<quantize_kernel<8>, quantize_kernel<1>, 8>(arguments, bad_slot, queue);
     return;
   }
   switch (size_of(arguments.cache.dtype)) {
-    case 1: return copy<std::uint8_t>(arguments, queue);
-    case 2: return copy<std::uint16_t>(arguments, queue);
-    default: return copy<std::uint32_t>(arguments, queue);
+    case 1: return copy<std::uint8_t>(arguments, bad_slot, queue);
+    case 2: return copy<std::uint16_t>(arguments, bad_slot, queue);
+    default: return copy<std::uint32_t>(arguments, bad_slot, queue);
   }
 }
 

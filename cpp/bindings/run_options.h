@@ -1,0 +1,81 @@
+// The keyword arguments that every form of attention takes. One row of kRunKeywords binds one for them all.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "context.h"
+
+namespace cascadekv::python {
+
+struct RunArguments {
+  RunOptions options;
+  Wanted wanted;
+};
+
+struct RunKeyword {
+  const char* name;
+  /// Called only for a value that is not None.
+  void (*read)(Context& context, Any value, RunArguments& run);
+};
+
+// clang-format off
+inline constexpr auto kRunKeywords = std::to_array<RunKeyword>({
+    {"layout",     [](Context& c, Any value, RunArguments& run) { run.options.layout = c.layout(value); }},
+    {"scale",      [](Context& c, Any value, RunArguments& run) { run.options.scale = c.real("scale", value); }},
+    {"softcap",    [](Context& c, Any value, RunArguments& run) { run.options.softcap = c.real("softcap", value); }},
+    {"sinks",      [](Context& c, Any value, RunArguments& run) { run.options.sinks = c.input("sinks", value); }},
+    {"mask",       [](Context& c, Any value, RunArguments& run) { run.options.mask = c.input("mask", value); }},
+    {"k_scale",    [](Context& c, Any value, RunArguments& run) { run.options.scales.k = c.scale("k_scale", value); }},
+    {"v_scale",    [](Context& c, Any value, RunArguments& run) { run.options.scales.v = c.scale("v_scale", value); }},
+    {"lse_base",   [](Context& c, Any value, RunArguments& run) { run.options.lse_base = c.lse_base(value); }},
+    {"return_lse", [](Context& c, Any value, RunArguments& run) { run.wanted.has_lse = c.flag("return_lse", value); }},
+    {"out",        [](Context&,   Any value, RunArguments& run) { run.wanted.out = value; }},
+    {"out_dtype",  [](Context&,   Any value, RunArguments& run) { run.wanted.out_dtype = value; }},
+});
+// clang-format on
+
+/// The run options as a call got them.
+struct GivenRunOptions {
+  std::array<Any, kRunKeywords.size()> values;
+  const nb::kwargs& unknown;
+
+  /// Reads them, runs `attend(output, options)` without the GIL, and returns what the caller asked for.
+  template <typename Attend>
+  nb::object run(Context& context, Attend attend) const {
+    for (const auto [name, value] : unknown) {
+      throw TypeError(std::string(context.call()) + "() got an unexpected keyword argument " +
+                      nb::repr(name).c_str());
+    }
+    RunArguments run;
+    run.options.allocator = context.allocator();
+    for (size_t index = 0; index < values.size(); ++index) {
+      if (!values[index].is_none()) kRunKeywords[index].read(context, values[index], run);
+    }
+    const Tensor& q = context.anchor();
+    const Results results = context.results(run.wanted, std::span(q.shape).first(q.rank), "out");
+    KernelChoice kernel;
+    context.launch([&] { kernel = attend(results.output, run.options); });
+    context.warn_of(kernel);
+    return context.returned(results);
+  }
+};
+
+template <size_t>
+using AnyAt = Any;
+
+/// Binds `function` with its own parameters, as `names` declares them, and then one for each run keyword.
+template <typename Scope, typename... Own, typename... Names>
+void def_with_run_options(Scope&& scope, const char* name,
+                          nb::object (*function)(const GivenRunOptions&, Own...), Names... names) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    scope.def(
+        name,
+        [function](Own... own, AnyAt<kIndex>... values, const nb::kwargs& unknown) {
+          return function({{values...}, unknown}, own...);
+        },
+        names..., (nb::arg(kRunKeywords[kIndex].name) = nb::none())..., nb::arg("unknown"));
+  }(std::make_index_sequence<kRunKeywords.size()>());
+}
+
+}  // namespace cascadekv::python

@@ -1,0 +1,112 @@
+// A paged KV cache whose sequences fork from one another, and share the pages that they have in common.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cascadekv/allocator.h"
+#include "cascadekv/attention.h"
+
+namespace cascadekv {
+
+struct CacheOptions {
+  std::int64_t layers = 0;
+  std::int64_t kv_heads = 0;
+  std::int64_t head_dim = 0;
+  DType dtype = DType::float16;  ///< Of q, k and v.
+  std::int64_t page_size = 16;
+  /// The pool starts with `min_pages`, and grows and shrinks between the two. If they are equal it never
+  /// moves.
+  std::int64_t min_pages = 0;
+  std::optional<std::int64_t> max_pages{};
+  std::optional<DType> kv_dtype{};  ///< float8_e4m3fn, or by default `dtype`.
+  /// For float8: a number, or float32 [layers] or [layers, kv_heads] on any device. Without one, a layer
+  /// takes the scale that its first `attend` is given, or else fits one for each head to its first tokens.
+  CacheScales scales{};
+  std::shared_ptr<Allocator> allocator{};  ///< For a CUDA pool; by default the library's own.
+};
+
+/// One page spans all layers.
+struct PageCounts {
+  std::int64_t used;       ///< Held by some sequence.
+  std::int64_t saved;      ///< How many more the sequences would hold if they shared none.
+  std::int64_t cached;     ///< Remembered, and held by no sequence.
+  std::int64_t allocated;  ///< The size of the pool.
+};
+
+class CacheState;
+
+/// The tokens of one sequence. Destroying the handle frees them.
+class Sequence {
+ public:
+  Sequence(Sequence&&) noexcept;
+  Sequence& operator=(Sequence&&) noexcept;
+  ~Sequence();
+
+  /// Empty once the sequence has been freed, or its cache destroyed.
+  [[nodiscard]] std::optional<std::int64_t> length() const;
+  /// KVCache::fork, for one child.
+  [[nodiscard]] Sequence fork() const;
+
+ private:
+  friend class CacheState;
+  struct Handle;
+  explicit Sequence(std::unique_ptr<Handle> handle);
+
+  std::unique_ptr<Handle> handle_;
+};
+
+/// The new tokens that KVCache::extend reserved. It lasts until the next `extend`, or until one of its
+/// sequences is given to `fork`, `truncate`, `free` or `remember`.
+class Step {
+ public:
+  /// Stores k and v [rows, kv_heads, dim] in one layer, then attends causally with q [rows, q_heads, dim].
+  /// The rows are the new tokens, sequence after sequence. It cannot be captured in a CUDA graph.
+  KernelChoice attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Output& output, std::optional<std::int64_t> window = {},
+                      const RunOptions& options = {}, Stream stream = {});
+
+ private:
+  friend class CacheState;
+  struct Body;
+
+  std::shared_ptr<CacheState> cache_;
+  std::shared_ptr<Body> body_;
+};
+
+/// Every call is atomic: if it throws, all sequences are as they were. Calls from several threads take turns.
+class KVCache {
+ public:
+  KVCache(const CacheOptions& options, Device device);
+
+  /// An empty sequence, or one that holds the longest remembered prefix of `tokens`, in whole pages.
+  Sequence create(std::span<const std::int32_t> tokens = {});
+  /// Copies nothing. A shared, partly filled last page is copied when a sequence extends into it.
+  std::vector<Sequence> fork(const Sequence& sequence, std::int64_t n);
+  /// Includes the tokens that `extend` has reserved.
+  [[nodiscard]] std::int64_t length(const Sequence& sequence) const;
+  void truncate(Sequence& sequence, std::int64_t length);
+  void free(Sequence& sequence);
+
+  /// Reserves counts[i] new tokens in sequences[i]. Throws MemoryError if they do not fit.
+  Step extend(std::span<Sequence* const> sequences, std::span<const std::int32_t> counts);
+  /// Grows the pool at once, so that `pages` more pages fit without another move.
+  void reserve(std::int64_t pages);
+
+  /// Indexes the sequence's whole pages by `tokens`, the ids of its first tokens. They then outlive it, until
+  /// their room is needed: the least recently used go first.
+  void remember(const Sequence& sequence, std::span<const std::int32_t> tokens);
+  /// Empties that index, as is due when the model changes.
+  void forget();
+
+  [[nodiscard]] PageCounts pages() const;
+  [[nodiscard]] Device device() const;
+
+ private:
+  std::shared_ptr<CacheState> state_;
+};
+
+}  // namespace cascadekv

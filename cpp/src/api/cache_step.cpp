@@ -1,0 +1,132 @@
+// One layer of a forward pass over a cache: storing the new keys and values, and attending.
+#include <limits>
+
+#include "api/append.h"
+#include "api/attend_arguments.h"
+#include "api/cache_state.h"
+#include "api/cache_view.h"
+#include "api/views.h"
+
+namespace cascadekv {
+namespace {
+
+/// The pool's own copies go on the default stream. Work on another stream is ordered between them.
+template <typename Work>
+KernelChoice ordered_with_pool(Device device, Stream stream, Work work) {
+  order_streams(device, {}, stream);
+  try {
+    const KernelChoice kernel = work();
+    order_streams(device, stream, {});
+    return kernel;
+  } catch (...) {
+    order_streams(device, stream, {});
+    throw;
+  }
+}
+
+}  // namespace
+
+void CacheState::list_step(Step::Body& step) {
+  blocks_.list_pages(step.chains, page_lists_);
+  const int64_t page_size = pool_.format().page_size;
+  step.lengths.clear();
+  step.slots.clear();
+  step.slots.reserve(step.rows);
+  for (size_t index = 0; index < step.chains.size(); ++index) {
+    const int32_t length = step.chains[index].length;
+    const cache::PageId* pages = page_lists_.indices.data() + page_lists_.indptr[index];
+    step.lengths.push_back(length);
+    for (int32_t position = length - step.counts[index]; position < length; ++position) {
+      step.slots.push_back(pages[position / page_size] * page_size + position % page_size);
+    }
+  }
+  if (device_.kind == DeviceKind::vulkan && step.rows > 0) {
+    step.device_slots = backend_.allocate(step.rows * sizeof(int64_t));
+    backend_.copy(step.device_slots.get(), step.slots.data(), step.rows * sizeof(int64_t));
+  }
+  // Plans that the step before did not use are dropped.
+  std::erase_if(plans_, [&](const auto& entry) { return entry.second.step < planned_step_; });
+  planned_step_ = step_number_;
+  step.is_listed = true;
+}
+
+LoadedPlan& CacheState::plan_for(const Call& call, Step::Body& step, const Heads& heads,
+                                 std::optional<int64_t> window, Stream stream) {
+  if (!step.is_listed) list_step(step);
+  auto found = plans_.find({heads.q_heads, window});
+  if (found == plans_.end()) {
+    StepPlan added{LoadedPlan(call, heads, {.causal = true, .window = window})};
+    found = plans_.emplace(std::pair(heads.q_heads, window), std::move(added)).first;
+  }
+  auto& [plan, loaded_step] = found->second;
+  if (loaded_step != step_number_) {
+    const PageTable table{page_lists_.indptr, page_lists_.indices, step.lengths, pool_.format().page_size};
+    plan.load(call, {table, step.counts}, stream);
+    loaded_step = step_number_;
+  }
+  return plan;
+}
+
+KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Tensor& q, const Tensor& k,
+                                const Tensor& v, const Output& output, std::optional<int64_t> window,
+                                const RunOptions& options, Stream stream) {
+  Call call = this->call("Step.attend");
+  if (step.ended_by != nullptr)
+    call.fail("the step is stale after ", step.ended_by, "; use a new one from extend");
+  if (backend_.is_capturing(stream)) {
+    call.fail(
+        "a step cannot be captured in a CUDA graph; capture append_kv and a plan with a capacity instead");
+  }
+  const int32_t layer = call.within("layer", layer_index, 0, layers_ - 1);
+  if (step.unreadable[layer]) {
+    call.fail("a sequence has tokens that an earlier step never stored in layer ", layer,
+              "; truncate it to its length before that step");
+  }
+  if (options.layout != Layout::nhd) call.fail("layout is given, but a cache has its own");
+
+  const CacheView& format = pool_.format();
+  const Axis rows{"rows", step.rows};
+  call.shape({"q", q}, {rows, {"q_heads"}, {"dim", format.qk_dim}});
+  const Heads heads =
+      checked_heads(call, {q.shape[1], format.kv_heads, format.qk_dim, dtype_}, {.kv_dtype = format.dtype});
+  check_attend(call, heads, {rows}, q, output, options);
+  check_new_tokens(call, k, v, dtype_, rows, format);
+  check_scale(call, "k_scale", options.scales.k, format);
+  check_scale(call, "v_scale", options.scales.v, format);
+  const auto k_scale = k_scales_ ? k_scales_->check(call, layer, options.scales.k) : std::nullopt;
+  const auto v_scale = v_scales_ ? v_scales_->check(call, layer, options.scales.v) : std::nullopt;
+  LoadedPlan& plan = plan_for(call, step, heads, window, stream);
+
+  CacheView cache = pool_.layer(layer);
+  if (k_scales_ && step.rows > 0) {
+    const auto settle = [&](Float8Scales& scales, const auto& given, const Tensor& tokens, void* pages) {
+      if (given) scales.set(layer, *given);
+      const int64_t stored = step.stored_page_end * format.page_size;
+      scales.fit(
+          layer, tokens,
+          Tensor::contiguous(pages, format.dtype, {stored, format.kv_heads, tokens.shape[2]}, device_));
+      return scales.view(layer);
+    };
+    cache.k_scale = settle(*k_scales_, k_scale, k, cache.k.data);
+    cache.v_scale = settle(*v_scales_, v_scale, v, cache.v.data);
+  }
+
+  Staging staging(device_);
+  const AppendArguments append{
+      .cache = cache,
+      .k = rows_view(staging.input(k)),
+      .v = rows_view(staging.input(v)),
+      .slots = {step.device_slots ? step.device_slots.get() : step.slots.data(), true},
+      .tokens = step.rows,
+      .has_host_slots = !step.device_slots};
+  const AttendArguments attend = attend_arguments(staging, q, cache, output, options);
+  const KernelChoice kernel = ordered_with_pool(device_, stream, [&] {
+    if (step.rows > 0) call.backend().append(append, stream);
+    return plan.run(attend, step.rows, stream, options.allocator);
+  });
+  staging.finish();
+  step.unstored[layer] = false;
+  return kernel;
+}
+
+}  // namespace cascadekv
