@@ -94,7 +94,9 @@ void apply_masks(const AttendArguments& arguments, const Row& row, KeyBlock bloc
 void write_result(const Kernels& kernels, const Destination& result, int32_t row, int32_t head, int32_t dim,
                   WeightedSum sum) {
   const RowsView& sinks = result.sinks;
-  const float sink = sinks.data == nullptr ? -kInfinity : load_float(sinks.data, sinks.dtype, head);
+  // A sink is a state with that LSE and a value of 0, so either infinity means that there is none.
+  const float sink =
+      sinks.data == nullptr ? -kInfinity : incoming_lse(load_float(sinks.data, sinks.dtype, head), 1);
   const float lse =
       store_normalized(kernels, row_address(result.out, row, head), result.out.dtype, dim, sum, sink);
   if (result.lse.data != nullptr) lse_at(result.lse, row, head) = lse * (kLog2E * result.lse_from_log2);

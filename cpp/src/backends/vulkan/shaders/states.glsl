@@ -41,7 +41,8 @@ struct Target {
 Target final_target(Destination result, int row, int head, float shift, float total, bool writes_lse) {
   float sink = -kInfinity;
   if (result.sinks.data != kNull) {
-    sink = load_float(address_in(result.sinks, 0, head), dtype_of(result.sinks));
+    // A sink is a state with that LSE and a value of 0, so either infinity means that there is none.
+    sink = incoming_lse(load_float(address_in(result.sinks, 0, head), dtype_of(result.sinks)), 1.0);
   }
   const Normalizer normalizer = normalizer_for(shift, total, sink);
   if (writes_lse && result.lse.data != kNull) {
