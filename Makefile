@@ -4,6 +4,7 @@
 #   make example         one attention layer of SmolLM2, reproduced (downloads the model)
 #   make wheel           an sdist, and from it a manylinux wheel, into dist
 #   make test            ctest and pytest, from one build
+#   make test-models     every causal LM and image-text-to-text model of transformers, shrunk, against cascadekv.hf
 #   make test-package    the wheel in a clean environment, and the C++ example against `cmake --install`
 #   make test-sanitizers the C++ tests under AddressSanitizer with UBSan, and under ThreadSanitizer
 #   make test-mutations  plants faults in a copy of the source, and expects the tests to catch each
@@ -33,7 +34,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo example wheel test test-package test-sanitizers test-mutations test-matrices test-neon lint format bench \
-	docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
+	test-models docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -51,6 +52,9 @@ wheel: build-tools $(VENV)/.requirements
 test: install-dev
 	ctest --test-dir $(BUILD)/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-models: install-dev
+	CASCADEKV_TEST_ALL_MODELS=1 $(BIN)/python -m pytest --quiet --capture=no tests/python/integrations/hf/test_hf_all_models.py
 
 CONFIGURE = cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
 	-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache

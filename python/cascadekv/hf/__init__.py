@@ -11,8 +11,8 @@ except ImportError as error:
         "cascadekv.hf needs torch and transformers, which the package's hf extra installs"
     ) from error
 
-from ._document import prefill
+from ._document import Document, prefill
 from ._generate import generate
 from ._verify import verify
 
-__all__ = ["generate", "prefill", "verify"]
+__all__ = ["Document", "generate", "prefill", "verify"]

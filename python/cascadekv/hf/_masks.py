@@ -1,4 +1,4 @@
-"""The mask function, which passes a layer's rule on to the attention function in place of a tensor."""
+"""The mask function, which hands the attention function a description of a layer's mask, not a tensor."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -7,7 +7,7 @@ from typing import Any
 from transformers import masking_utils
 
 
-class Rule:
+class MaskDescription:
     """Causal attention within `window` tokens. Padding needs no mask, because it is never stored."""
 
     def __init__(self, window: int | None, is_supported: bool) -> None:
@@ -15,12 +15,14 @@ class Rule:
         self.is_supported = is_supported
 
 
-def describe_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Rule:
-    """A model may make masks that no layer uses, so an unknown one is refused only on use."""
+def describe_mask(
+    *, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any
+) -> MaskDescription:
+    """A model may make masks that no layer uses, so an unknown one is refused only when a layer does."""
     if local_size is None:
-        return Rule(None, mask_function is masking_utils.causal_mask_function)
+        return MaskDescription(None, mask_function is masking_utils.causal_mask_function)
     sliding = masking_utils.sliding_window_causal_mask_function(local_size)
-    return Rule(local_size, _is_same(mask_function, sliding))
+    return MaskDescription(local_size, _is_same(mask_function, sliding))
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -1,10 +1,12 @@
 """The options of `model.generate`: which pass through, and which are refused."""
 
+import operator
 from typing import Any
 
+import torch
 import transformers
 
-from .._cache.checks import integer
+from ._forward import run_model
 from ._model import Model
 
 #: Arguments of `generate` that are not fields of a GenerationConfig.
@@ -14,61 +16,123 @@ _ARGUMENTS = {
     "prefix_allowed_tokens_fn",
     "stopping_criteria",
     "streamer",
+    "synced_gpus",
     "tokenizer",
 }
-#: Fields that need another cache or decoding loop, with the values that turn them off beside None.
-_REFUSED: dict[str, tuple[object, ...]] = {
-    "assistant_early_exit": (),
-    "constraints": (),
-    "dola_layers": (),
-    "force_words_ids": (),
-    "guidance_scale": (1,),
-    "num_beam_groups": (1,),
-    "output_attentions": (False,),
-    "output_hidden_states": (False,),
-    "penalty_alpha": (0,),
-    "prompt_lookup_num_tokens": (),
-    "token_healing": (False,),
-    "use_mtp": (False,),
+#: Options that need another cache or decoding loop, each with the value that turns it off, as None does.
+_REFUSED = {
+    "assistant_early_exit": None,
+    "constraints": None,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "penalty_alpha": 0,
+    "prompt_lookup_num_tokens": None,
+    "synced_gpus": False,
+    "token_healing": False,
+    "use_mtp": False,
 }
-#: Fields that choose a cache or fill it, and what `generate` must see in them.
-_REPLACED = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
+#: Options that choose a stock cache or compile for one, and what `generate` must see in them.
+_CACHE_CHOICES = {
+    "use_cache": True,
+    "cache_implementation": None,
+    "cache_config": None,
+    "compile_config": None,
+    "max_cache_len": None,
+}
+#: What a tokenizer or a processor returns beside the ids and the mask.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+#: What `generate` takes when no option limits the length.
+_DEFAULT_NEW_TOKENS = 20
 
 
 class Options:
+    """The checked options of one call."""
+
     def __init__(self, model: Model, given: dict[str, Any]) -> None:
-        self.given = dict(given)
-        self._configs = (given.get("generation_config"), model.module.generation_config)
-        fields = vars(transformers.GenerationConfig()).keys() | vars(model.module.generation_config).keys()
-        for name, value in given.items():
-            if value is not None and name not in _ARGUMENTS and name not in fields:
+        self._model = model
+        self.given = {name: value for name, value in given.items() if name not in _TOKEN_TYPES}
+        #: Options that `generate` gets in place of the caller's.
+        self.added: dict[str, Any] = {}
+        fields = vars(transformers.GenerationConfig()).keys() | vars(model.generation_config).keys()
+        for name in sorted(self.given.keys() - fields - _ARGUMENTS):
+            if self.given.pop(name) is not None:
                 raise ValueError(f"{model.call}: the option {name} is not supported")
-        for name, harmless in _REFUSED.items():
-            if self[name] is not None and self[name] not in harmless:
+        for name, off in _REFUSED.items():
+            if self[name] not in (None, off):
                 raise ValueError(f"{model.call}: {name}={self[name]!r} is not supported")
-        # A checkpoint's own choice of cache is only a default, but the caller's is a request.
-        for name in ("use_cache", "cache_implementation"):
-            if given.get(name) not in (None, _REPLACED[name]):
+        for name, needed in _CACHE_CHOICES.items():
+            if self.requested(name) not in (None, needed):
                 raise ValueError(
-                    f"{model.call}: {name}={given[name]!r} is not supported; it has its own cache"
+                    f"{model.call}: {name}={self[name]!r} is not supported; cascadekv has its own cache"
                 )
-        chunk = self["prefill_chunk_size"]
-        self.chunk_tokens = None if chunk is None else integer(model.call, "prefill_chunk_size", chunk, 1)
+        for name in _TOKEN_TYPES:
+            if given.get(name) is not None:
+                _check_token_types(model, name, given[name])
+        self.chunk_tokens = self._positive_integer("prefill_chunk_size")
 
     def __getitem__(self, name: str) -> Any:
         """The value that `generate` will use, or None where that is transformers' default."""
         if name in self.given:
             return self.given[name]
-        values = (getattr(config, name, None) for config in self._configs)
-        return next((value for value in values if value is not None), None)
+        value = getattr(self.given.get("generation_config"), name, None)
+        return getattr(self._model.generation_config, name, None) if value is None else value
+
+    def requested(self, name: str) -> Any:
+        """The caller's value, or None. What the checkpoint's own configuration says is only a default."""
+        is_default = name not in self.given and self[name] == getattr(
+            self._model.generation_config, name, None
+        )
+        return None if is_default else self[name]
 
     def token_ids(self, name: str) -> list[int]:
-        ids = self[name]
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        return [] if self[name] is None else torch.as_tensor(self[name], device="cpu").flatten().tolist()
+
+    def fewest_new_tokens(self, width: int) -> int:
+        """How many steps are sure to run after a prompt of `width` columns, whatever the model emits."""
+        if self["max_new_tokens"] is not None:
+            most = self["max_new_tokens"]
+        elif self["max_length"] is not None:
+            most = self["max_length"] - width
+        else:
+            positions = getattr(self._model.module.config, "max_position_embeddings", None)
+            most = min(_DEFAULT_NEW_TOKENS, positions - width) if positions else _DEFAULT_NEW_TOKENS
+        if self["stopping_criteria"] or self["stop_strings"] or self["max_time"] is not None:
+            return 1
+        if self.token_ids("eos_token_id"):
+            most = min(most, self["min_new_tokens"] or (self["min_length"] or 0) - width)
+        return max(1, int(most))
 
     def for_generate(self) -> dict[str, Any]:
-        unset = {name for name in _REPLACED if self[name] is None and name not in self.given}
-        return self.given | {
-            name: value for name, value in _REPLACED.items() if name not in unset and self[name] != value
-        }
+        """The options with the cache's choices overridden, where any source has set them."""
+        needed = _CACHE_CHOICES | {"prefill_chunk_size": None}
+        is_set = {name for name in needed if self[name] is not None or name in self.given}
+        return self.given | self.added | {name: needed[name] for name in is_set if self[name] != needed[name]}
+
+    def _positive_integer(self, name: str) -> int | None:
+        if (value := self[name]) is None:
+            return None
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{self._model.call}: {name} is {value!r}, expected an integer")
+        if value < 1:
+            raise ValueError(f"{self._model.call}: {name} is {value}, expected at least 1")
+        return operator.index(value)
+
+
+def _check_token_types(model: Model, name: str, types: Any) -> None:
+    """Token types are left out of every forward pass, so they must be ones that change nothing."""
+    if torch.as_tensor(types, device="cpu").any():
+        raise ValueError(f"{model.call}: {name} other than 0 are not supported")
+    if name not in model.arguments:
+        return
+    # To most models type 0 means plain text, but GPT-2 adds an embedding for it.
+    ids = torch.arange(3, device=model.device)[None]
+
+    def logits(**inputs: torch.Tensor) -> Any:
+        return model.module(input_ids=ids + 1, position_ids=ids, use_cache=False, **inputs).logits
+
+    if not run_model(model, "eager", lambda: torch.equal(logits(), logits(**{name: torch.zeros_like(ids)}))):
+        raise model.refusal(f"{name} change its logits; leave them out")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._cache.cache import Sequence
-from ._bridge import Bridge
-from ._model import PAGE_SIZE
+from cascadekv import Sequence
+
+from ._runner import PAGE_SIZE, Runner
 
 #: Tokens in one forward pass, which bounds its activations.
 _CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -24,33 +24,37 @@ class _Node(NamedTuple):
 
 
 def prefill_rows(
-    bridge: Bridge, root: Sequence, rows: list[torch.Tensor], chunk_tokens: int | None = None
+    runner: Runner, root: Sequence, rows: list[torch.Tensor], chunk_tokens: int | None = None
 ) -> list[Sequence]:
-    """For each row of host tokens, a sequence of the bridge's that holds `root` and then the row."""
-    chunk_tokens = chunk_tokens or _CHUNK_TOKENS[bridge.model.device.type]
+    """For each row of host tokens, a new sequence that holds `root` and then the row."""
+    chunk_tokens = chunk_tokens or _CHUNK_TOKENS[runner.model.device.type]
     finished: dict[int, Sequence] = {}
 
     def children(parent: Sequence, members: list[int], start: int) -> Iterator[_Node]:
         by_token = defaultdict(list)
         for member in members:
             if len(rows[member]) == start:
-                finished[member] = bridge.fork(parent)
+                finished[member] = runner.fork(parent)
             else:
                 by_token[int(rows[member][start])].append(member)
         for group in by_token.values():
             end = start + _common_length([rows[member][start:] for member in group])
-            yield _Node(bridge.fork(parent), group, start, end)
+            yield _Node(runner.fork(parent), group, start, end)
 
     level = list(children(root, list(range(len(rows))), 0))
-    while level:
-        # Growing the pool once for the level saves moving it for each chunk.
-        bridge.store._reserve(sum((node.end - node.start) // PAGE_SIZE for node in level))
-        for chunk in _chunks(level, chunk_tokens):
-            tokens = [rows[node.members[0]][node.start : node.end] for node in chunk]
-            bridge.run_packed([node.sequence for node in chunk], tokens)
-        below = [child for node in level for child in children(node.sequence, node.members, node.end)]
-        bridge.free(node.sequence for node in level)
-        level = below
+    try:
+        while level:
+            # Growing the pool once for the level saves moving it for each chunk.
+            runner.cache.reserve(sum((node.end - node.start) // PAGE_SIZE for node in level))
+            for chunk in _chunks(level, chunk_tokens):
+                tokens = [rows[node.members[0]][node.start : node.end] for node in chunk]
+                runner.prefill([node.sequence for node in chunk], tokens)
+            level = [child for node in level for child in children(node.sequence, node.members, node.end)]
+    except BaseException:
+        # The traceback would keep these alive, and with them the memory of a call that failed.
+        for sequence in (*(node.sequence for node in level), *finished.values()):
+            runner.cache.free(sequence)
+        raise
     return [finished[row] for row in range(len(rows))]
 
 

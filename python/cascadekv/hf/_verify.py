@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 
+from ._forward import run_model
 from ._generate import generate_with
-from ._model import Model, using_attention
+from ._model import Model
+from ._options import Options
+from ._runner import Runner
+from ._tokens import left_padded
 
 #: On the relative L2 error of the logits. In 16 bits both sides round in every layer.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -24,10 +28,8 @@ def verify(model: Any) -> None:
         RuntimeError: The logits differ by more than rounding explains.
     """
     checked = Model("hf.verify", model)
-    rows = _probe(checked)
-    width = max(map(len, rows))
-    input_ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0)) for row in rows])
-    mask = torch.stack([torch.arange(width) >= width - len(row) for row in rows])
+    runner, rows = Runner.with_new_cache(checked), _rows(checked)
+    input_ids, mask = left_padded(rows, 0)
     options = {
         "do_sample": False,
         "num_beams": 1,
@@ -38,27 +40,32 @@ def verify(model: Any) -> None:
         "return_dict_in_generate": True,
         "output_logits": True,
     }
-    result = generate_with(checked, checked.new_cache(), input_ids.to(checked.device), mask, options)
+    result = generate_with(runner, input_ids.to(checked.device), mask, Options(checked, options))
     actual = torch.stack(result.logits, 1).double()
     steps = actual.shape[1]
 
-    keep = {"logits_to_keep": steps} if "logits_to_keep" in checked.parameters else {}
-    texts = [text[None, width - len(row) : -1] for text, row in zip(result.sequences, rows, strict=True)]
-    with torch.no_grad(), using_attention(checked, "eager"):
-        outputs = (model(input_ids=text, use_cache=False, **keep) for text in texts)
-        expected = torch.cat([output.logits[:, -steps:] for output in outputs]).double()
+    keep = {"logits_to_keep": steps} if "logits_to_keep" in checked.arguments else {}
+    texts = [text[None, -len(row) - steps : -1] for text, row in zip(result.sequences, rows, strict=True)]
+
+    def eager_logits(text: torch.Tensor) -> Any:
+        positions = torch.arange(text.shape[1], device=text.device)[None]
+        return checked.module(input_ids=text, position_ids=positions, use_cache=False, **keep).logits[
+            :, -steps:
+        ]
+
+    expected = run_model(checked, "eager", lambda: torch.cat([eager_logits(text) for text in texts])).double()
 
     # An offset common to a row's logits changes no probability, and must not excuse an error.
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
     error = float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
-    if not error <= _TOLERANCE[checked.dtype]:
+    if not error <= _TOLERANCE[runner.dtype]:
         raise RuntimeError(
-            f"hf.verify: the logits of {type(model).__name__} differ from eager attention's by {error:.2g} "
-            f"(relative L2), expected at most {_TOLERANCE[checked.dtype]:g} in {checked.dtype}"
+            f"hf.verify: the logits of {type(checked.module).__name__} differ from eager attention's "
+            f"by {error:.2g} (relative L2), expected at most {_TOLERANCE[runner.dtype]:g} in {runner.dtype}"
         )
 
 
-def _probe(model: Model) -> list[torch.Tensor]:
+def _rows(model: Model) -> list[torch.Tensor]:
     window = getattr(model.config, "sliding_window", None) or 0
     length = _PREFIX_TOKENS + (window if window <= _LONGEST_WINDOW else 0)
     if positions := getattr(model.config, "max_position_embeddings", None):

@@ -4,10 +4,12 @@ import functools
 
 import torch
 import transformers
+from cascadekv import hf
 
 VOCABULARY = 97
 PAD = 0
 WINDOW = 11
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -65,7 +67,7 @@ def tokens(count, seed):
 
 
 def forest():
-    """Rows with nested prefixes, a repeat, one that is a prefix of others, a stranger and a single token."""
+    """Rows with nested prefixes, a repeat, a prefix of others, an unrelated row and a single token."""
     root, branch = tokens(37, 1), tokens(18, 2)
     first = torch.cat([root, branch, tokens(3, 3)])
     others = [torch.cat([root, branch, tokens(7, 4)]), torch.cat([root, tokens(5, 5)])]
@@ -77,3 +79,35 @@ def left_padded(rows, device):
     ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0), value=PAD) for row in rows])
     mask = torch.stack([torch.arange(width) >= width - len(row) for row in rows])
     return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def alone(model, prompt, **options):
+    """The new tokens of stock generation from one unpadded row."""
+    return model.generate(**left_padded([prompt], model.device), **options)[:, len(prompt) :]
+
+
+def as_lists(answers):
+    return [answer.tolist() for answer in answers]
+
+
+def check_tokens(actual, expected):
+    assert type(actual) is type(expected)
+    assert torch.equal(actual.sequences, expected.sequences)
+
+
+def check_logits(actual, expected):
+    torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), rtol=0, atol=1e-4)
+
+
+def check_against_eager(model, inputs, held_as=None, **options):
+    """`held_as` is the wrapper in which `hf.generate` gets the model, if any."""
+    expected = model.generate(**inputs, **LOGITS, **options)
+    actual = hf.generate(model if held_as is None else held_as, **inputs, **LOGITS, **options)
+    check_tokens(actual, expected)
+    check_logits(actual, expected)
+
+
+def forced(inputs, steps):
+    """Options that lead every run through the same tokens, so that its logits can be compared."""
+    width = inputs["input_ids"].shape[1]
+    return {"max_new_tokens": steps, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) - width + 1]}

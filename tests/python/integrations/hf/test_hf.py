@@ -1,44 +1,29 @@
 """cascadekv.hf against each model's own eager attention."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from cascadekv import hf
 from support import models
 from support.machine import needs_model
-from support.models import forest, left_padded, tokens
+from support.models import (
+    LOGITS,
+    alone,
+    as_lists,
+    check_against_eager,
+    check_logits,
+    check_tokens,
+    forced,
+    forest,
+    left_padded,
+    tokens,
+)
 
 pytestmark = pytest.mark.default_kernels
-
-LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-
-
-def check_tokens(actual, expected):
-    assert type(actual) is type(expected)
-    assert torch.equal(actual.sequences, expected.sequences)
-
-
-def check_logits(actual, expected):
-    torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), rtol=0, atol=1e-4)
-
-
-def check_against_eager(model, inputs, **options):
-    expected = model.generate(**inputs, **LOGITS, **options)
-    actual = hf.generate(model, **inputs, **LOGITS, **options)
-    check_tokens(actual, expected)
-    check_logits(actual, expected)
-
-
-def alone(model, prompt, **options):
-    """The new tokens of stock generation from one unpadded row."""
-    return model.generate(**left_padded([prompt], model.device), **options)[:, len(prompt) :]
-
-
-def as_lists(answers):
-    return [answer.tolist() for answer in answers]
 
 
 class StopAt(transformers.StoppingCriteria):
@@ -68,8 +53,7 @@ def test_verify_accepts(device, family):
 def test_float8_matches_eager_attention_on_rounded_keys_and_values(device, family, monkeypatch):
     model, inputs = models.shared(family, device), left_padded(forest(), device)
     float8 = {"kv_dtype": torch.float8_e4m3fn, "k_scale": [0.03, 1.7], "v_scale": 0.011}
-    width = inputs["input_ids"].shape[1]
-    options = {"max_new_tokens": 20, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) - width + 1]}
+    options = forced(inputs, 20)
     exact = torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
     ours = torch.stack(hf.generate(model, **inputs, **options, **LOGITS, **float8).logits)
     answers = hf.prefill(model, tokens(37, 1), **float8).generate([tokens(5, 5)], max_new_tokens=20)
@@ -91,15 +75,26 @@ def test_float8_matches_eager_attention_on_rounded_keys_and_values(device, famil
     )
 
 
+def test_float8_without_scales_is_as_accurate_for_tiny_values_as_for_ordinary_ones(device):
+    inputs, errors = left_padded(forest(), device), []
+    options = {**inputs, **forced(inputs, 6), **LOGITS}
+    for factor in (1, 2**-12):
+        model = models.build("llama", device)
+        for layer in model.model.layers:
+            layer.self_attn.v_proj.weight.data.mul_(factor)
+            layer.self_attn.o_proj.weight.data.div_(factor)
+        ours, right = hf.generate(model, **options, kv_dtype="float8_e4m3fn"), model.generate(**options)
+        errors.append(float((torch.stack(ours.logits) - torch.stack(right.logits)).norm()))
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2"])
 def test_bfloat16_is_about_as_accurate_as_sdpa(device, family):
     low = copy.deepcopy(models.shared(family, device)).bfloat16()
     low.set_attn_implementation("sdpa")
     exact = copy.deepcopy(low).float()
     inputs = left_padded([torch.cat([tokens(40, 0), tokens(3 + row, row)]) for row in range(16)], device)
-    width = inputs["input_ids"].shape[1]
-    # Every run is led through the same tokens.
-    options = {"max_new_tokens": 6, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) - width + 1]}
+    options = forced(inputs, 6)
     right, sdpa, ours = (
         torch.stack(run(**inputs, **options, **LOGITS).logits)
         for run in (exact.generate, low.generate, lambda **given: hf.generate(low, **given))
@@ -165,6 +160,23 @@ def test_streamers_criteria_and_configs_pass_through(device):
     assert ours[-2:] == [[stop], "end"]
 
 
+def test_stop_strings_pass_through(device):
+    letters = {chr(ord("!") + token): token for token in range(models.VOCABULARY)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    model, text = models.shared("llama", device), tokens(30, 0)
+    unstopped = alone(model, text, max_new_tokens=8)[0]
+    options = {
+        "max_new_tokens": 8,
+        "stop_strings": [tokenizer.decode(unstopped[2:4])],
+        "tokenizer": tokenizer,
+    }
+    check_against_eager(model, left_padded([text], device), **options)
+    answers = hf.prefill(model, text[:20]).generate([text[20:], tokens(3, 1)], **options)
+    assert answers[0].tolist() == unstopped[:4].tolist()
+
+
 def test_the_result_holds_no_cache(device):
     model = models.shared("llama", device)
     result = hf.generate(model, **left_padded(forest(), device), max_new_tokens=2, **LOGITS)
@@ -189,12 +201,12 @@ def test_a_document_answers_as_each_row_does_alone(device, family, options):
     expected = [as_lists(alone(model, torch.cat([text, question]), **options)) for question in questions]
     document = hf.prefill(model, text[None].to(device))
     text.zero_()
-    pages = document._store.pages_used
+    pages = document._cache.pages_used
     assert as_lists(document.generate(questions, **options)) == [row for rows in expected for row in rows]
     assert as_lists(document.generate([questions[2].tolist()], **options)) == expected[2]
     assert as_lists(document.generate([questions[0][None].to(device)], **options)) == expected[0]
     assert document.generate([]) == []
-    assert document._store.pages_used == pages
+    assert document._cache.pages_used == pages
 
 
 @pytest.mark.parametrize("ending", ["eos", "criterion", "beams"])
@@ -213,42 +225,68 @@ def test_answers_end_with_the_token_that_ended_them(device, ending):
     assert len(set(map(len, answers))) > 1
 
 
-def test_an_exception_leaves_the_model_and_the_document_as_they_were(device):
-    model = models.build("llama", device)
-    model.set_attn_implementation("sdpa")
-    document = hf.prefill(model, tokens(40, 0))
-    expected = as_lists(document.generate([tokens(5, 1)], max_new_tokens=4))
-    before = model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with model.model.layers[1].register_forward_pre_hook(interrupt):
-        for call in (
-            lambda: document.generate([tokens(5, 1)], max_new_tokens=4),
-            lambda: hf.generate(model, tokens(9, 0)[None].to(device), max_new_tokens=4),
-            lambda: hf.prefill(model, tokens(9, 0)),
-            lambda: hf.verify(model),
-        ):
-            with pytest.raises(KeyboardInterrupt):
-                call()
-            assert model.config._attn_implementation == "sdpa"
-    assert (model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used) == before
-    assert as_lists(document.generate([tokens(5, 1)], max_new_tokens=4)) == expected
+@pytest.mark.parametrize("option", ["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"])
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_documents_padding_makes_no_ngrams(device, option, num_beams):
+    model, text = models.shared("llama", device), tokens(20, 0)
+    first = int(text[0])  # The padding repeats it, so a ban on the padded row would forbid it twice over.
+    questions = [torch.tensor([first]), tokens(9, 1)]
+    options = {option: 2, "num_beams": num_beams, "max_new_tokens": 4, "sequence_bias": [[[first], 20.0]]}
+    expected = [alone(model, torch.cat([text, question]), **options)[0].tolist() for question in questions]
+    assert expected[0][0] == first
+    assert as_lists(hf.prefill(model, text).generate(questions, **options)) == expected
 
 
-def test_threads_may_share_a_model_and_a_document(device):
-    model = models.shared("llama", device)
-    document = hf.prefill(model, tokens(40, 0))
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8, torch.uint16], ids=str)
+def test_token_ids_may_have_any_integer_dtype(device, dtype):
+    model, inputs = models.shared("llama", device), left_padded(forest(), device)
+    narrow = {name: value.to(dtype) for name, value in inputs.items()}
+    assert torch.equal(
+        hf.generate(model, **narrow, max_new_tokens=3), model.generate(**inputs, max_new_tokens=3)
+    )
+    answers = hf.prefill(model, tokens(20, 0).to(dtype)).generate(
+        [tokens(4, 1).to(dtype).numpy()], max_new_tokens=3
+    )
+    assert (
+        as_lists(answers) == alone(model, torch.cat([tokens(20, 0), tokens(4, 1)]), max_new_tokens=3).tolist()
+    )
 
-    def answer(seed):
-        if seed % 2:
-            return as_lists(document.generate([tokens(5, seed)], max_new_tokens=6))
-        return as_lists(hf.generate(model, tokens(9, seed)[None].to(device), max_new_tokens=6))
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
-    assert model.config._attn_implementation == "eager"
+def test_the_arguments_that_trainers_and_tokenizers_pass(device):
+    model, inputs = models.shared("llama", device), left_padded(forest(), device)
+    expected, ids = model.generate(**inputs, max_new_tokens=3), inputs["input_ids"]
+    for arguments in (
+        {"inputs": ids, "attention_mask": inputs["attention_mask"].bool()},
+        {**inputs, "synced_gpus": False, "assistant_model": None, "use_cache": True},
+        {**inputs, "prefill_chunk_size": np.int64(9), "pad_token_id": torch.tensor(models.PAD)},
+        transformers.BatchEncoding({**inputs, "token_type_ids": torch.zeros_like(ids)}),
+    ):
+        assert torch.equal(hf.generate(model, **arguments, max_new_tokens=3), expected)
+
+
+def test_questions_may_be_a_tokenizers_padded_output(device):
+    document, questions = (
+        hf.prefill(models.shared("llama", device), tokens(20, 0)),
+        [tokens(3, 1), tokens(8, 2)],
+    )
+    expected = as_lists(document.generate(questions, max_new_tokens=4))
+    padded = left_padded(questions, device)
+    for encoding in (
+        padded,
+        {name: value.tolist() for name, value in padded.items()},
+        {"input_ids": questions},
+    ):
+        assert as_lists(document.generate(transformers.BatchEncoding(encoding), max_new_tokens=4)) == expected
+
+
+def test_torchs_default_device_does_not_matter(device):
+    model, inputs = models.shared("llama", device), left_padded(forest(), device)
+    text, questions = tokens(20, 0), [[1, 2, 3], [4]]
+    answers = as_lists(hf.prefill(model, text).generate(questions, max_new_tokens=3))
+    with torch.device("meta"):
+        check_against_eager(model, inputs, max_new_tokens=3)
+        assert as_lists(hf.prefill(model, text).generate(questions, max_new_tokens=3)) == answers
+        hf.verify(model)
 
 
 STORY = "The lighthouse keeper, Ada, rowed to the village every Friday for oil, bread and letters.\n"
@@ -265,7 +303,7 @@ def load_smollm2(device):
 
 @needs_model
 @pytest.mark.parametrize("num_beams", [1, 3])
-def test_smollm2_matches_eager_attention(device, num_beams, request):
+def test_smollm2_has_eagers_tokens_and_float64s_logits(device, num_beams):
     model, tokenizer = load_smollm2(device)
     inputs = tokenizer([STORY + question for question in QUESTIONS], padding=True, return_tensors="pt")
     options = {**inputs.to(device), **LOGITS, "max_new_tokens": 8, "num_beams": num_beams}
@@ -273,11 +311,6 @@ def test_smollm2_matches_eager_attention(device, num_beams, request):
     check_tokens(actual, eager)
     model.double().set_attn_implementation("sdpa")  # Eager attention takes its softmax in float32.
     check_logits(actual, model.generate(**options))
-
-    if device == "cpu" and num_beams == 3 and torch.backends.cpu.get_cpu_capability() == "AVX2":
-        reason = "with AVX2, one logit can be 1.006e-4 from eager attention's: see docs/generation.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    check_logits(actual, eager)
 
 
 @needs_model

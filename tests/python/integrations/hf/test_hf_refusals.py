@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 from cascadekv import hf
-from cascadekv.hf import _bridge
+from cascadekv.hf import _forward
 from support import models
-from support.models import tokens
+from support.models import check_against_eager, left_padded, tokens
 
 PROMPT = tokens(20, 0)[None]
 
@@ -20,6 +20,7 @@ PROMPT = tokens(20, 0)[None]
         ("deepseek_v3", {"num_key_value_heads": 4}, "latent cache"),
         ("bloom", {}, "AttentionInterface"),
         ("diffllama", {}, "other keys and values"),
+        ("opt", {"ffn_dim": 32, "num_key_value_heads": 4}, "positions from the cache's length"),
         ("doge", {}, "computes with its attention mask"),
         ("llama", {"sliding_window": 8}, "caches a sliding_window of 8, but its mask has None"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
@@ -46,8 +47,6 @@ def test_unsupported_states_of_a_model():
         hf.verify(models.build("llama").double())
     with pytest.raises(ValueError, match="weights are on meta"):
         hf.prefill(models.build("llama", "meta"), PROMPT)
-    with torch.autocast("cpu"), pytest.raises(ValueError, match="turn autocast off"):
-        hf.prefill(models.shared("llama"), PROMPT)
     with pytest.raises(TypeError, match="model is a Linear"):
         hf.generate(torch.nn.Linear(1, 1), PROMPT)
 
@@ -63,7 +62,7 @@ def test_unsupported_states_of_a_model():
 def test_attention_calls_that_would_be_computed_wrongly(monkeypatch, cause, change):
     def changed(module, q, k, v, mask, **options):
         k, options = change(k, options)
-        return _bridge._attention(module, q, k, v, mask, **options)
+        return _forward._attention(module, q, k, v, mask, **options)
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "cascadekv", changed)
     with pytest.raises(ValueError, match=cause):
@@ -85,6 +84,7 @@ def test_verify_notices_attention_that_only_the_eager_function_knows(monkeypatch
     [
         {"assistant_model": object()},
         {"cache_implementation": "static"},
+        {"compile_config": transformers.CompileConfig()},
         {"custom_generate": print},
         {"guidance_scale": 2.0},
         {"inputs_embeds": torch.zeros(1, 20, 64)},
@@ -94,19 +94,112 @@ def test_verify_notices_attention_that_only_the_eager_function_knows(monkeypatch
         {"past_key_values": object()},
         {"position_ids": PROMPT},
         {"prompt_lookup_num_tokens": 3},
+        {"synced_gpus": True},
+        {"token_type_ids": torch.ones_like(PROMPT)},
         {"use_cache": False},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_unsupported_options(option):
-    with pytest.raises(ValueError, match=f"hf.generate: .*{next(iter(option))}.* is not supported"):
+    with pytest.raises(ValueError, match=f"hf.generate: .*{next(iter(option))}.* not supported"):
         hf.generate(models.shared("llama"), PROMPT, **option)
 
 
-def test_options_are_also_refused_inside_a_config():
-    config = transformers.GenerationConfig(prompt_lookup_num_tokens=3)
-    with pytest.raises(ValueError, match="prompt_lookup_num_tokens=3 is not supported"):
+@pytest.mark.parametrize(
+    "option", [{"prompt_lookup_num_tokens": 3}, {"cache_implementation": "static"}], ids=min
+)
+def test_options_are_also_refused_inside_a_config(option):
+    config = transformers.GenerationConfig(**option)
+    with pytest.raises(ValueError, match=f"{min(option)}=.* is not supported"):
         hf.generate(models.shared("llama"), PROMPT, generation_config=config)
+
+
+@pytest.mark.parametrize("name", ["output_scores", "output_logits", "return_dict_in_generate"])
+def test_a_document_refuses_outputs_that_it_cannot_return(name):
+    model = models.build("llama")
+    document = hf.prefill(model, PROMPT)
+    for options in ({name: True}, {"generation_config": transformers.GenerationConfig(**{name: True})}):
+        with pytest.raises(ValueError, match=f"Document.generate: {name} is not supported"):
+            document.generate([[1]], **options)
+    setattr(model.generation_config, name, True)  # A checkpoint's default is not the caller's request.
+    assert len(document.generate([[1]], max_new_tokens=2)[0]) == 2
+
+
+def test_token_types_are_refused_where_even_zeros_change_the_logits():
+    with pytest.raises(ValueError, match="token_type_ids change its logits"):
+        hf.generate(models.shared("gpt2"), PROMPT, token_type_ids=torch.zeros_like(PROMPT))
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
+
+
+@pytest.mark.parametrize("rope", [{}, {"rope_parameters": LONGROPE}], ids=["default", "longrope"])
+def test_phi3_is_refused_at_its_original_length_and_as_early_as_that_is_certain(rope):
+    model, passes = models.build("phi3", original_max_position_embeddings=24, **rope), []
+    check_against_eager(model, left_padded([PROMPT[0]], "cpu"), max_new_tokens=5)
+    end = int(hf.generate(model, PROMPT, max_new_tokens=2)[0, -1])
+    assert hf.generate(model, PROMPT, max_new_tokens=50, eos_token_id=end).shape[1] <= 22
+    model.register_forward_hook(lambda *_: passes.append(1))
+    for options, is_certain in [
+        ({"max_new_tokens": 6}, True),
+        ({"max_length": 26}, True),
+        ({}, True),
+        ({"max_new_tokens": 50, "min_new_tokens": 6, "eos_token_id": end}, True),
+        ({"max_new_tokens": 50, "eos_token_id": end, "suppress_tokens": [end]}, False),
+    ]:
+        with pytest.raises(ValueError, match=r"past 24 tokens \(original_max_position_embeddings\)"):
+            hf.generate(model, PROMPT, **options)
+        assert (not passes) == is_certain
+
+
+def test_an_option_that_transformers_rejects_costs_no_forward_pass():
+    model, passes = models.build("llama"), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    with pytest.raises(ValueError, match="temperature"):
+        hf.generate(model, PROMPT, do_sample=True, temperature=-1.0)
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "cause"),
+    [
+        ("gpt2", lambda inputs: {"position_ids": None}, "discards position_ids"),
+        ("llama", lambda inputs: {"position_ids": inputs["position_ids"] + 1}, "does not number each row's"),
+        ("llama", lambda inputs: {"input_ids": inputs["input_ids"].repeat(1, 2)}, "adds tokens of its own"),
+        ("llama", lambda inputs: {"language_ids": PROMPT}, "passes language_ids to its forward"),
+    ],
+)
+def test_a_generate_that_prepares_other_inputs_than_the_runner(family, change, cause):
+    model = models.build(family)
+
+    def prepare(*arguments, stock=model.prepare_inputs_for_generation, **kwargs):
+        inputs = stock(*arguments, **kwargs)
+        return inputs | change(inputs)
+
+    model.prepare_inputs_for_generation = prepare
+    with pytest.raises(ValueError, match=f"is not supported: its generate {cause}"):
+        hf.generate(model, PROMPT, max_new_tokens=2)
+
+
+def test_gradient_checkpointing_runs_or_is_named():
+    """Some versions of transformers turn the cache off for it even without gradients."""
+    model = models.build("llama").train()
+    model.gradient_checkpointing_enable()
+    try:
+        outcome = hf.generate(model, PROMPT, max_new_tokens=3).tolist()
+    except ValueError as error:
+        outcome = str(error).split(": ")[-1]
+    right = models.shared("llama").generate(PROMPT, max_new_tokens=3).tolist()
+    assert outcome in (right, "gradient checkpointing turns its cache off; call model.eval()")
+
+
+def test_a_replaced_generate_is_refused():
+    model = models.build("llama")
+    model.generate = model.generate  # What undoing a patch leaves behind.
+    check_against_eager(model, left_padded([PROMPT[0]], "cpu"), max_new_tokens=2)
+    model.generate = lambda **_: PROMPT
+    with pytest.raises(ValueError, match="its generate has been replaced"):
+        hf.generate(model, PROMPT)
 
 
 def test_bad_inputs():
@@ -124,16 +217,9 @@ def test_bad_inputs():
         (ValueError, "input_ids is empty", lambda: hf.prefill(model, PROMPT[:, :0])),
         (TypeError, r"questions\[0\] is a str", lambda: document.generate(["Why?"])),
         (ValueError, r"questions\[0\] has shape \[\]", lambda: document.generate(PROMPT[0])),
-        (ValueError, "return_dict_in", lambda: document.generate([[1]], return_dict_in_generate=True)),
+        (TypeError, "both inputs and input_ids", lambda: hf.generate(model, PROMPT, inputs=PROMPT)),
+        (TypeError, "prefill_chunk_size is 1.5", lambda: hf.generate(model, PROMPT, prefill_chunk_size=1.5)),
+        (ValueError, "prefill_chunk_size is 0", lambda: hf.generate(model, PROMPT, prefill_chunk_size=0)),
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-def test_a_document_is_refused_once_the_weights_change():
-    model = models.build("llama")
-    document = hf.prefill(model, PROMPT)
-    with torch.no_grad():
-        model.model.layers[0].self_attn.k_proj.weight.mul_(2)
-    with pytest.raises(ValueError, match="weights changed or moved after prefill"):
-        document.generate([[1]], max_new_tokens=1)

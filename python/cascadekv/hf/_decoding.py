@@ -1,0 +1,176 @@
+"""Runs transformers' own `generate`, with each of its forward passes handed to a `Runner`.
+
+`generate` keeps the sampling, the beams and the stopping rules. It runs on a stand-in for the model, so it
+neither changes the user's model nor calls it.
+"""
+
+import copy
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from cascadekv import Sequence
+
+from ._forward import without_gradients
+from ._internals import redirect_calls
+from ._model import Model
+from ._options import Options
+from ._runner import Runner
+
+#: Inputs of a forward pass that the runner supplies itself, or has no use for.
+_REPLACED_INPUTS = {
+    "attention_mask",
+    "cache_position",
+    "logits_to_keep",
+    "return_dict",
+    "tokenizer",
+    "use_cache",
+}
+
+
+def decode(
+    runner: Runner,
+    prefill: Callable[[], list[Sequence]],
+    input_ids: torch.Tensor,
+    mask: torch.Tensor,
+    options: Options,
+) -> Any:
+    """What `model.generate` returns, without a cache.
+
+    Args:
+        prefill: Returns a sequence for each row, with all its tokens but the last. It is called once
+            `generate` has accepted its options.
+        input_ids, mask: `[rows, width]`, padded on the left.
+    """
+    model, width = runner.model, input_ids.shape[1]
+    _check_lengths(model, width, width + options.fewest_new_tokens(width) - 1)
+    batch, stand_in = _Batch(runner, prefill, width), _stand_in(model)
+    redirect_calls(stand_in, batch.forward)
+    mask = mask.to(input_ids.device, torch.long)
+    inputs = {"input_ids": input_ids, "attention_mask": mask, model.cache_argument: batch}
+    try:
+        result = without_gradients(lambda: stand_in.generate(**inputs, **options.for_generate()))
+    finally:
+        batch.free()
+    if batch.columns == 0:
+        raise model.refusal("its generate does not call its forward")
+    if isinstance(result, torch.Tensor):
+        return result
+    return type(result)(**{name: value for name, value in result.items() if value is not batch})
+
+
+class _Columns(transformers.Cache):  # type: ignore[misc]
+    """A cache that only counts the columns, padding included, that a stock cache would hold."""
+
+    def __init__(self, model: Model, columns: int = 0) -> None:
+        super().__init__(layers=[transformers.DynamicLayer() for _ in range(model.layers)])
+        self.model = model
+        self.columns = columns
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.columns
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise self.model.refusal("its generate runs its layers without calling its forward")
+
+    def crop(self, *_: Any, **__: Any) -> None:
+        raise ValueError(f"{self.model.call}: assisted decoding, which crops the cache, is not supported")
+
+
+class _Batch(_Columns):
+    """The cache that `generate` sees, with a sequence for each of its rows."""
+
+    def __init__(self, runner: Runner, prefill: Callable[[], list[Sequence]], width: int) -> None:
+        super().__init__(runner.model)
+        self._runner = runner
+        self._prefill = prefill
+        self._width = width
+        self._rows: list[Sequence] = []
+
+    def forward(self, *, input_ids: torch.Tensor, position_ids: Any = None, **others: Any) -> Any:
+        """Takes the whole prompt at first, and then one token for each row."""
+        model, is_prompt = self.model, self.columns == 0
+        columns = self.columns + input_ids.shape[1]
+        cache = others.pop(model.cache_argument, None)
+        if cache is not self and not is_prompt:
+            model.check_length(self.columns + 1)
+            raise _drops_cache(model, self.columns)
+        if columns != (self._width if is_prompt else self.columns + 1):
+            raise model.refusal("its generate adds tokens of its own to the input")
+        if extra := {name for name, value in others.items() if not _is_empty(value)} - _REPLACED_INPUTS:
+            raise model.refusal(f"its generate passes {min(extra)} to its forward")
+        model.check_length(columns)
+        if is_prompt:
+            self._rows = self._prefill()
+            # `generate` repeats each row for its samples or beams.
+            copies = len(input_ids) // len(self._rows)
+            self._rows = [fork for row in self._rows for fork in self._runner.cache.fork(row, copies)]
+        self._check_positions(position_ids)
+        output = self._runner.decode(self._rows, input_ids[:, -1:])
+        self.columns = columns
+        output[model.cache_argument] = self
+        return output
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._rows = [self._runner.fork(self._rows[parent]) for parent in beam_idx.tolist()]
+
+    def free(self) -> None:
+        """Dropped sequences would free their pages too, but only `free` lets the pool shrink."""
+        while self._rows:
+            self._runner.cache.free(self._rows.pop())
+
+    def _check_positions(self, position_ids: torch.Tensor | None) -> None:
+        """The runner numbers each row's tokens from 0, which must be what the model expects."""
+        if position_ids is None:
+            # Such a model counts padding too. That shifts a whole row, which rotary embeddings do not see.
+            if not self.model.ropes:
+                raise self.model.refusal("its generate discards position_ids, so its positions count padding")
+            return
+        if not (position_ids[..., -1].cpu() == self._runner.lengths(self._rows)).all():
+            raise self.model.refusal("its generate does not number each row's tokens from 0")
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, dict) and all(map(_is_empty, value.values())))
+
+
+def _check_lengths(model: Model, first: int, last: int) -> None:
+    """Refuses, before any work, what decoding from `first` columns to `last` would run into."""
+    model.check_length(last)
+    limit = getattr(model.config, "original_max_position_embeddings", None)
+    if limit is not None and first <= limit < last:
+        cache, ids = _Columns(model, limit), torch.zeros(1, limit + 1, dtype=torch.long, device=model.device)
+        inputs = _stand_in(model).prepare_inputs_for_generation(ids, **{model.cache_argument: cache})
+        if inputs.get(model.cache_argument) is not cache:
+            raise _drops_cache(model, limit)
+
+
+def _drops_cache(model: Model, columns: int) -> ValueError:
+    is_at_limit = columns == getattr(model.config, "original_max_position_embeddings", None)
+    name = " (original_max_position_embeddings)" if is_at_limit else ""
+    return model.refusal(f"it discards its cache when a row grows past {columns} tokens{name}")
+
+
+def _stand_in(model: Model) -> Any:
+    stand_in = _shallow_copy(model.module)
+    stand_in.generation_config = model.generation_config
+    if getattr(stand_in.generate, "__self__", None) is not stand_in:
+        raise model.refusal("its generate has been replaced")
+    return stand_in
+
+
+def _shallow_copy(module: Any) -> Any:
+    """Shares the layers and weights. What `generate` stores, such as `rope_deltas`, stays on the copy."""
+    twin = copy.copy(module)
+    for name, value in vars(module).items():
+        if isinstance(value, dict):
+            vars(twin)[name] = value.copy()
+        elif isinstance(value, types.MethodType) and value.__self__ is module:
+            vars(twin)[name] = types.MethodType(value.__func__, twin)
+    for name, child in module.named_children():
+        if isinstance(child, transformers.PreTrainedModel):
+            setattr(twin, name, _shallow_copy(child))
+    return twin

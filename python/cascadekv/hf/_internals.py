@@ -1,0 +1,71 @@
+"""Every use of a private name of torch or transformers. `test_hf_internals.py` has a test for each."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch._dynamo import eval_frame
+
+Result = TypeVar("Result")
+
+#: A configuration, and the attention implementation that it names in this context.
+_attention = contextvars.ContextVar[tuple[Any, str] | None]("cascadekv.hf attention", default=None)
+_stock_property = transformers.PreTrainedConfig._attn_implementation
+_stance_lock = threading.RLock()
+
+
+def _attention_implementation(config: Any) -> Any:
+    # torch.compile cannot trace a context variable, and `run_uncompiled` keeps it out of our forward passes.
+    if not torch.compiler.is_dynamo_compiling() and (chosen := _attention.get()) and chosen[0] is config:
+        return chosen[1]
+    return _stock_property.fget(config)
+
+
+# The public `set_attn_implementation` would switch a model for every thread, and an interrupt could leave
+# it switched. Outside `run_with_attention`, this property does what transformers' own does.
+transformers.PreTrainedConfig._attn_implementation = _stock_property.getter(_attention_implementation)
+
+
+def run_with_attention(config: Any, name: str, function: Callable[[], Result]) -> Result:
+    """Runs `function` in a context of its own, where the layers of `config` use the attention `name`."""
+    context = contextvars.copy_context()
+    context.run(_attention.set, (config, name))
+    return context.run(function)
+
+
+def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Makes `module(...)` call `function`, in place of both its hooks and its `forward`."""
+    vars(module).update(_call_impl=function, _compiled_call_impl=None)
+
+
+def without_compile_wrapper(module: Any) -> Any:
+    """The `model` of `torch.compile(model)`. Anything else is returned as it is."""
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """After `torch.compile(module)`, `module.compile()` or `module.forward = torch.compile(...)`."""
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def run_uncompiled(function: Callable[[], Result]) -> Result:
+    """Runs `function` with `torch.compile` turned off. torch has one such switch for all threads."""
+    with _stance_lock:
+        stance = eval_frame._stance
+        try:
+            torch.compiler.set_stance("force_eager")
+            return function()
+        finally:
+            eval_frame._stance = stance  # Unlike a call, an assignment cannot be interrupted.
+
+
+def plain_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that hold the data of a subclass, such as a quantized weight. A plain one holds its own."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [plain for part in parts if isinstance(part, torch.Tensor) for plain in plain_tensors(part)]

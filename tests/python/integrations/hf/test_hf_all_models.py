@@ -1,0 +1,127 @@
+"""Every model of the installed transformers equals its stock generation, or is refused by name.
+
+A fixed sample runs by default. `make test-models` sets CASCADEKV_TEST_ALL_MODELS=1, which runs them all.
+"""
+
+import collections
+import os
+import re
+
+import pytest
+import torch
+from cascadekv import hf
+from support import shrinking
+from support.models import forest, left_padded, tokens
+
+pytestmark = [pytest.mark.default_kernels, pytest.mark.filterwarnings("ignore")]
+
+OPTIONS = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+#: The sample, with the outcome that each model must have, so that refusing everything cannot pass.
+SAMPLE = {
+    "Cohere2ForCausalLM": "equal",
+    "Exaone4_5_ForConditionalGeneration": "equal",
+    "Gemma3ForConditionalGeneration": "equal",
+    "Glm4vForConditionalGeneration": "equal",
+    "GPTNeoXForCausalLM": "equal",
+    "LlavaForConditionalGeneration": "equal",
+    "Ministral3ForCausalLM": "equal",
+    "Phi3ForCausalLM": "equal",
+    "Qwen2_5_VLForConditionalGeneration": "equal",
+    "Qwen3MoeForCausalLM": "equal",
+    "RobertaForCausalLM": "equal",
+    "JambaForCausalLM": "refused",
+    "JetMoeForCausalLM": "refused",
+    "OPTForCausalLM": "refused",
+    "PaliGemmaForConditionalGeneration": "refused",
+}
+RUNS_ALL = os.environ.get("CASCADEKV_TEST_ALL_MODELS") == "1"
+
+
+class Refused(Exception):
+    pass
+
+
+class StockFails(Exception):
+    pass
+
+
+def ours(model, inputs):
+    try:
+        return hf.generate(model, **inputs, **OPTIONS)
+    except ValueError as error:
+        if cause := re.fullmatch(f"hf.generate: {type(model).__name__} is not supported: (.+)", str(error)):
+            raise Refused(cause[1]) from error
+        raise
+
+
+def tiny_model(name, device):
+    """A version that stock generation can run. Without one, a refusal that needs no weights will do."""
+    inputs, failures = left_padded([tokens(5, 0), tokens(3, 1)], device), []
+    for head_dim in (16, None):
+        try:
+            model = shrinking.build(name, shrinking.shrunk_config(name, head_dim), device)
+            model.generate(**inputs, max_new_tokens=2)
+        except Exception as error:
+            failures.append(error)
+        else:
+            return model
+    try:
+        ours(shrinking.without_weights(name, shrinking.default_config(name)), inputs)
+    except Refused as cause:
+        if "weights are on meta" not in str(cause):
+            raise
+    except Exception as error:
+        failures.append(error)
+    raise StockFails(" ".join(f"{type(failures[0]).__name__}: {failures[0]}".split())[:160])
+
+
+def attributes(model):
+    return [{name: id(value) for name, value in vars(module).items()} for module in model.modules()]
+
+
+def check_equal(actual, expected):
+    assert torch.equal(actual.sequences, expected.sequences)
+    actual, expected = (torch.stack(result.logits).double() for result in (actual, expected))
+    is_finite = expected.abs() < 1e30  # Some models ban tokens in their forward.
+    assert torch.equal(actual[~is_finite], expected[~is_finite])
+    assert (actual - expected)[is_finite].norm() <= 1e-4 * expected[is_finite].norm()
+
+
+def compare(model, device):
+    rows = forest()
+    three, two = left_padded(rows[1:4], device), left_padded([rows[5], rows[6]], device)
+    expected = model.generate(**three, **OPTIONS)
+    before = attributes(model)
+    check_equal(ours(model, three), expected)
+    after_three = ours(model, two)
+    assert attributes(model) == before
+    check_equal(after_three, model.generate(**two, **OPTIONS))
+    check_equal(ours(model, three), expected)
+    answers = hf.prefill(model, rows[2][:37]).generate([rows[2][37:], rows[3][37:]], max_new_tokens=4)
+    assert torch.equal(torch.stack(answers), expected.sequences[1:, -4:])
+
+
+@pytest.fixture(scope="module")
+def outcomes(request):
+    """Counts them for the report of a whole run."""
+    counts = collections.Counter()
+    yield counts
+    if RUNS_ALL:
+        print(f"\n{dict(counts)}")
+        assert counts["stock fails"] <= len(shrinking.NAMES) // 10, "support/shrinking.py needs more rules"
+
+
+@pytest.mark.parametrize("name", shrinking.NAMES if RUNS_ALL else SAMPLE)
+def test_a_model_equals_stock_or_is_refused(device, name, outcomes):
+    try:
+        compare(tiny_model(name, device), device)
+        outcome, cause = "equal", ""
+    except Refused as error:
+        outcome, cause = "refused", str(error)
+    except StockFails as error:
+        outcome, cause = "stock fails", str(error)
+    outcomes[outcome] += 1
+    print(f"\n{name}: {outcome} {cause}", end=" ")
+    assert outcome == SAMPLE.get(name, outcome), cause
+    if outcome == "stock fails":
+        pytest.skip(f"transformers cannot run a shrunk {name}: {cause}")

@@ -1,0 +1,71 @@
+"""What `hf` assumes about private names of torch and transformers."""
+
+import contextvars
+
+import pytest
+import torch
+from cascadekv.hf import _internals
+from support import models
+from support.models import tokens
+from torch.testing._internal.two_tensor import TwoTensor
+
+
+def test_the_attention_implementation_changes_in_one_context_and_for_one_model():
+    config, other = models.build("llama").config, models.shared("llama").config
+
+    def names():
+        elsewhere = contextvars.Context().run(lambda: config._attn_implementation)
+        return config._attn_implementation, other._attn_implementation, elsewhere
+
+    assert _internals.run_with_attention(config, "sdpa", names) == ("sdpa", "eager", "eager")
+    assert names() == ("eager", "eager", "eager")
+
+
+def test_a_stock_model_still_switches_its_attention_and_compiles_as_one_graph():
+    model, ids = models.build("llama", num_hidden_layers=1), tokens(5, 0)[None]
+    model.set_attn_implementation("sdpa")
+    assert model.config._attn_implementation == "sdpa"
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(ids, use_cache=False).logits, model(ids).logits)
+
+
+def test_a_redirected_call_skips_hooks_and_forward():
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda *_: 0)
+    module.compile()
+    _internals.redirect_calls(module, lambda x: x + 1)
+    assert module(1) == 2
+
+
+def test_compiled_modules_are_recognized():
+    plain, in_place, by_forward = (torch.nn.Linear(1, 1) for _ in range(3))
+    wrapper = torch.compile(plain)
+    in_place.compile()
+    by_forward.forward = torch.no_grad()(torch.compile(by_forward.forward))
+    assert [_internals.is_compiled(m) for m in (plain, wrapper, in_place, by_forward)] == [
+        False,
+        True,
+        True,
+        True,
+    ]
+    assert _internals.without_compile_wrapper(wrapper) is plain
+    assert _internals.without_compile_wrapper(plain) is plain
+
+
+def test_compilation_is_off_for_one_call_however_it_ends():
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
+
+    def interrupted():
+        assert is_compiled(torch.tensor(0)) == 0
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        _internals.run_uncompiled(interrupted)
+    assert is_compiled(torch.tensor(0)) == 1
+
+
+def test_a_tensor_subclass_is_taken_apart():
+    a, b = torch.zeros(2), torch.ones(2)
+    assert list(map(id, _internals.plain_tensors(TwoTensor(a, b)))) == [id(a), id(b)]
+    assert list(map(id, _internals.plain_tensors(a))) == [id(a)]
