@@ -38,7 +38,7 @@ Sequence& sequence_from(const Context& context, Any value, std::int64_t index = 
   throw TypeError(context.unexpected(name, value, "a sequence from create or fork"));
 }
 
-Step extend(KVCache& cache, const nb::list& sequences, const Integers& counts) {
+Step extend(KVCache& cache, const nb::typed<nb::list, Sequence>& sequences, const Integers& counts) {
   const Context context("KVCache.extend");
   std::vector<Sequence*> members;
   members.reserve(sequences.size());

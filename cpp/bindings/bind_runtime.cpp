@@ -16,7 +16,7 @@ namespace {
 using namespace nb::literals;
 using Sizes = std::vector<std::int64_t>;
 
-Array call_empty(const nb::tuple& sizes, Any dtype, Any device) {
+Array call_empty(const nb::typed<nb::tuple, nb::object, nb::ellipsis>& sizes, Any dtype, Any device) {
   const Context context("empty");
   Sizes shape;
   for (const Any size : sizes) shape.push_back(context.integer("a size in shape", size));

@@ -169,7 +169,7 @@ class Step:
         return self._core.attend(layer, q, k, v, window, stream, **run_options)
 
 
-def _host_scale(scale: Scale | None) -> object:
+def _host_scale(scale: Any) -> object:
     """Numbers of any type and on any device, as a float32 array. The core refuses anything else by name."""
     framework = framework_for(scale.__class__)
     try:

@@ -106,7 +106,9 @@ class _Operator:
 def _is_differentiated(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return not torch.compiler.is_dynamo_compiling() and unpack_dual(tensor).tangent is not None
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 class _Operation:

@@ -131,7 +131,7 @@ TEST_P(BackendContract, KeysAndValuesMayDifferInWidth) {
     const auto executor = backend().create_executor(heads);
     executor->load(
         planner::make_plan(scenario.batch(), scenario.options, heads, executor->model(), {}).schedule, {});
-    executor->attend(arguments, {});
+    executor->attend(arguments, {}, nullptr);
 
     const Result fetched = Result::copied_from(result.state());
     if (v_dim < 96) {

@@ -47,7 +47,7 @@ def _imported() -> Iterator[Framework]:
     return (framework for package, framework in _ADAPTERS.items() if sys.modules.get(package) is not None)
 
 
-def _framework_of(call: str, name: str, array: object) -> Framework:
+def _framework_of(call: str, name: str, array: Tensor) -> Framework:
     framework = framework_for(array.__class__)
     if framework is None:
         kind = "None" if array is None else f"a {type(array).__name__}"

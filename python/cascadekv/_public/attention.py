@@ -78,7 +78,8 @@ class Plan:
     def describe(self) -> Description:
         """The forest found, its splits, the bytes read with and without sharing, and the kernel."""
         fields = self._core.describe()
-        return Description(**fields | {"nodes": tuple(Node(*node) for node in fields["nodes"])})
+        fields["nodes"] = tuple(Node(*node) for node in fields["nodes"])
+        return Description(**fields)
 
 
 @never_traced
