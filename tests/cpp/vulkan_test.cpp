@@ -288,7 +288,7 @@ class EmptyCalls {
     executor->load({.merges = {{0, 0, 0}}, .slots = static_cast<int32_t>(workspace_bytes / 256)}, {});
     return executor;
   }
-  void run(Executor& plan) const { plan.attend(arguments_, {}); }
+  void run(Executor& plan) const { plan.attend(arguments_, {}, nullptr); }
   [[nodiscard]] float lse() const {
     float value = kNaN;
     gpu_.download(&value, memory_.get(), sizeof(value));

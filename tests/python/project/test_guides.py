@@ -63,6 +63,11 @@ def test_the_generation_guide(tmp_path):
     page = run_page("generation.md", tmp_path, model=models.shared("llama"), **prompts, **questions)
     assert page.samples.shape == (16, 20 + 64)
     assert [len(answer) for answer in page.answers] == [64, 64]
+
+
+def test_the_cache_guide(tmp_path):
+    page = run_page("cache.md", tmp_path)
+    assert (page.found, page.cache.pages_used, page.cache.pages_cached) == (288, 18, 13)
     seen = [*range(500), 515]
     check_numpy(page.out[-1:], ck.reference.attention(page.q[-1:], page.k[seen], page.v[seen]))
 

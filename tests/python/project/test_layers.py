@@ -28,6 +28,7 @@ PYTHON_LAYERS = [
 NATIVE_LAYERS = [
     ["cascadekv"],
     ["contract"],
+    ["backends/shared_workspace.h"],
     ["plan", "cache", "backends/cpu", "backends/cuda", "backends/vulkan"],
     ["api"],
     ["bindings"],
@@ -98,7 +99,7 @@ def test_only_the_adapters_and_the_operators_know_a_framework():
 
 
 def native_part(path):
-    return next(part for parts in NATIVE_LAYERS for part in parts if f"/{path}".startswith(f"/{part}/"))
+    return next(part for parts in NATIVE_LAYERS for part in parts if f"{path}/".startswith(f"{part}/"))
 
 
 def test_includes_run_down():
