@@ -45,7 +45,7 @@ def check(q, k, v, table, **options):
     expected.check(attend_in_one_item(q, k, v, table, **options))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_a_million_keys(data, dtype):
     check(*long_request(data, 3, 1 << 20, dtype=dtype))
 

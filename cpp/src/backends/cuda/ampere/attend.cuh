@@ -76,6 +76,7 @@ template <DType kDType, int kQkDim, int kVDim>
 struct Attention {
   static constexpr TileShape kShape = kTileShapes[shape_index(kTileShapes, kQkDim, kVDim)];
   static constexpr int kKeys = kShape.keys;
+  static constexpr int kBlocks = kShape.blocks;
   static constexpr int kWarpKeys = kKeys / kWarps;
 
   struct SharedStorage {
@@ -151,7 +152,6 @@ struct Attention {
     next = locate(item.key_begin + kKeys);
 
     Fragment<kVDim> o{};
-    Spans<kSpanKeys, kKeys> spans(item.key_begin, item.key_end);
     OutputCarry<kVDim> carry;
     for (int key = item.key_begin, buffer = 0; key < item.key_end;
          key += kKeys, buffer ^= is_float8 ? 0 : 1) {
@@ -166,7 +166,8 @@ struct Attention {
       next = locate(key + 2 * kKeys);
       if (!has_rows) continue;
 
-      spans.before_step(key, [&](SpanEnd end) { softmax.end_span(o, carry, end); });
+      if_span_ends<kSpanKeys, kKeys>(item.key_begin, key, item.key_end,
+                                     [&](SpanEnd end) { softmax.end_span(o, carry, end); });
       Fragment<kKeys> s = multiply_qk(shared.q, first_row, shared.k.tiles[buffer]);
       PackedFragment<kKeys> p;
       softmax.find_max(s, key);
@@ -178,7 +179,9 @@ struct Attention {
 };
 
 template <DType kDType, int kQkDim, int kVDim>
-__global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
+__global__ __launch_bounds__(
+    kWarps* kWarpSize,
+    (Attention<kDType, kQkDim, kVDim>::kBlocks)) void attend_kernel(const __grid_constant__ Run run) {
   using Kernel = Attention<kDType, kQkDim, kVDim>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);

@@ -17,6 +17,8 @@ struct TileShape {
   int qk_dim;
   int v_dim;
   int keys;  ///< In one step.
+  /// The compiler is told to leave registers for this many on an SM. Left alone, it gives up speed for more.
+  int blocks;
 
   /// One tile of Q and two each of K and V, in 16 bits.
   [[nodiscard]] constexpr int shared_bytes() const {
@@ -26,10 +28,10 @@ struct TileShape {
 
 /// Each is instantiated in a file of its own, such as dim64.cu.
 inline constexpr std::array<TileShape, 3> kTileShapes{{
-    // qk_dim, v_dim, keys
-    {64, 64, 64},
-    {128, 128, 64},
-    {256, 256, 32},
+    // qk_dim, v_dim, keys, blocks
+    {64, 64, 64, 3},
+    {128, 128, 64, 2},
+    {256, 256, 32, 2},
 }};
 
 }  // namespace cascadekv::cuda::ampere

@@ -16,30 +16,18 @@ struct SpanEnd {
   bool is_last;
 };
 
-/// Counts spans from the item's own first key, so that a result does not depend on the rest of the batch.
-template <int kSpanKeys, int kStepKeys>
-class Spans {
- public:
-  __device__ Spans(int first_key, int key_end) : key_end_(key_end), span_end_(first_key + kSpanKeys) {}
-
-  /// Comes before the step at `key`, and calls carry(SpanEnd) if a span has ended.
-  template <typename Action>
-  __device__ __forceinline__ void before_step(int key, Action carry) {
-    if (key < span_end_) [[likely]] {
-      return;
-    }
-    const bool is_last = key + kStepKeys >= key_end_;
-    if (is_first_ && is_last) return;
-    carry(SpanEnd{is_first_, is_last});
-    is_first_ = false;
-    span_end_ = min(key + kSpanKeys, key_end_ - kStepKeys);
+/// Comes before the step at `key`, and calls carry(SpanEnd) if a span has ended. Spans are counted from the
+/// item's own first step, so that a result does not depend on the rest of the batch.
+template <int kSpanKeys, int kStepKeys, typename Action>
+__device__ __forceinline__ void if_span_ends(int first_key, int key, int key_end, Action carry) {
+  static_assert(kSpanKeys % kStepKeys == 0);
+  const unsigned done = key - first_key;
+  if (done < kSpanKeys) [[likely]] {
+    return;
   }
-
- private:
-  int key_end_;
-  int span_end_;
-  bool is_first_ = true;
-};
+  const SpanEnd end{.is_first = done == kSpanKeys, .is_last = key + kStepKeys >= key_end};
+  if (end.is_last ? !end.is_first : done % kSpanKeys == 0) carry(end);
+}
 
 /// Four accumulators, or one number for the row of each.
 using Quad = Vector<float, 4>;
@@ -80,7 +68,9 @@ class Carry {
   static constexpr int kQuads = kCount / 4;
   /// Keeps a thread's stack under the 1 KB that CUDA reserves by default.
   static constexpr int kBatch = kQuads < 16 ? kQuads : 16;
-  static constexpr int kInFlight = kQuads > 4 ? 4 : 2;
+  /// Quads that one pass of the rolled loop adds. Kernels of other sizes lack the registers or the code
+  /// for 4.
+  static constexpr int kInFlight = kQuads == 16 ? 4 : 2;
 
   /// Kahan summation: the accumulator restarts from the addition's rounding error, so nothing is lost however
   /// many spans there are. After the last span it gets the whole sum instead.
@@ -94,7 +84,7 @@ class Carry {
       sums.items[lane] = earlier + accumulators.items[lane];
       accumulators.items[lane] += fmaf(-moved, sums.items[lane], earlier);
     }
-    carry = sums;
+    if (!end.is_last) carry = sums;
   }
 
   __device__ __forceinline__ void add_several(int carried, int batched, Quad factors, SpanEnd end) {

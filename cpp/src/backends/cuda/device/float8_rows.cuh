@@ -69,7 +69,7 @@ class Float8Rows {
     // A lane has two chunks of a row. Half of the lanes take their second first, which avoids bank conflicts.
     const int flip = (part() / 4 ^ lane() / 8) % 2;
     const int first_offset = tile.offset(row(0), 2 * part() + flip);
-#pragma unroll
+#pragma unroll 1
     for (int turn = 0; turn < 2; ++turn) {
       uint2 narrow[kPasses];  // Loaded first, since the compiler cannot rule out that the stores alias them.
 #pragma unroll

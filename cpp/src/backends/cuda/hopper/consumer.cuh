@@ -43,8 +43,8 @@ class Consumer {
     const int thread_rows = assignment.is_thin() ? 1 : 2;
     const int first_row = assignment.first_row(index_) + 8 * thread_rows * warp;
     const int live_rows = warp_uniform(first_row < assignment.task.rows() ? thread_rows : 0);
-    const auto is_gathered = [&](int first_key) {
-      return Traits::kGathers || !assignment.has_whole_subtiles(first_key, kKeys);
+    const auto is_gathered = [&](int step) {
+      return Traits::kGathers || !assignment.has_whole_subtiles(step, kKeys);
     };
     OnlineSoftmax<Traits::kFeatures> softmax(run_, assignment.task, first_row, live_rows);
     PackedFragment<kKeys> p{};
@@ -70,7 +70,7 @@ class Consumer {
       }
     } else {
       Fragment<kKeys> s;
-      Spans<kSpanKeys, kKeys> spans(key, key_end);
+      const int first_key = key;
       OutputCarry<kVDim> carry;
       prologue(s);
 #pragma unroll 1
@@ -89,7 +89,7 @@ class Consumer {
         finish_qk<1>(s, key + kKeys >= key_end);
         softmax.find_max(s, key);
         finish_pv(o);
-        spans.before_step(key, [&](SpanEnd end) {
+        if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
           softmax.end_span(o, carry, end);
           p = {};  // P has been used. Saying so lends its registers to the carry.
         });

@@ -15,8 +15,10 @@ inline constexpr int kConsumerRows = 64;             ///< The M of wgmma.
 inline constexpr int kThinRows = kConsumerRows / 2;  ///< Up to here, a thread's softmax has one row, not two.
 inline constexpr int kTileRows = kConsumers * kConsumerRows;
 inline constexpr int kSubtileKeys = 16;  ///< The K of wgmma. Steps start at a multiple of it.
-/// See carry.cuh. Adding a key truncates up to 2^-25 of an accumulator, so a span loses at most 2^-11.
-inline constexpr int kSpanKeys = 16384;
+
+/// See carry.cuh. Adding a key truncates up to 2^-25 of an accumulator, so a span loses at most 2^-11 in
+/// float16, and 2^-9 in bfloat16, whose accuracy bound is eight times as wide.
+constexpr int span_keys(DType dtype) { return dtype == DType::float16 ? 16384 : 65536; }
 
 struct TileShape {
   int qk_dim;

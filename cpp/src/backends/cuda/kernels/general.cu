@@ -115,21 +115,22 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
 
   const float scale = arguments.scale * cache.k_scale[task.slice.kv_head];
   float sums[4 * kChunks * kWarpRows] = {};  // [channels, rows]
-  Spans<kSpanKeys, kKeysPerStep> spans(task.item.key_begin, task.item.key_end);
   Carry<4 * kChunks * kWarpRows> carry;
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kKeysPerStep) {
-    spans.before_step(first_key, [&](SpanEnd end) {
-      Quad row_sums;
-      Quad offsets;
+    if_span_ends<kSpanKeys, kKeysPerStep>(task.item.key_begin, first_key, task.item.key_end,
+                                          [&](SpanEnd end) {
+                                            Quad row_sums;
+                                            Quad offsets;
 #pragma unroll
-      for (int index = 0; index < kWarpRows; ++index) {
-        row_sums.items[index] = states[index].row_sum;
-        offsets.items[index] = -states[index].row_max * kLog2E;
-      }
-      carry.exchange(sums, row_sums, offsets, end);
+                                            for (int index = 0; index < kWarpRows; ++index) {
+                                              row_sums.items[index] = states[index].row_sum;
+                                              offsets.items[index] = -states[index].row_max * kLog2E;
+                                            }
+                                            carry.exchange(sums, row_sums, offsets, end);
 #pragma unroll
-      for (int index = 0; index < kWarpRows; ++index) states[index].row_sum = row_sums.items[index];
-    });
+                                            for (int index = 0; index < kWarpRows; ++index)
+                                              states[index].row_sum = row_sums.items[index];
+                                          });
     const Place place = place_of(run.schedule, task.item, first_key + lane);
     float weights[kWarpRows] = {};
     for (int first = 0; first < cache.qk_dim; first += kChunkChannels) {
