@@ -4,6 +4,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "contract/text.h"
 #include "support/accuracy.h"
 #include "support/device_test.h"
 #include "support/problem.h"
@@ -98,24 +99,67 @@ TEST_P(Attention, TheWidestHeads) {
   }
 }
 
-/// The dtype, the padded dim and the way in which pages are fed choose a CUDA kernel. The prefix is a wide
-/// task, and the suffixes are narrow ones.
+/// The options that lead to one variant of the Hopper kernel.
+struct HopperVariant {
+  std::string_view name;
+  int32_t page_size = 16;
+  std::optional<DType> kv_dtype{};
+  std::optional<double> softcap{};
+  bool has_mask = false;
+  bool has_capacity = false;
+};
+
+const std::array kHopperVariants{
+    HopperVariant{.name = "tma+short"},
+    HopperVariant{.name = "tma", .has_capacity = true},
+    HopperVariant{.name = "tma+softcap", .softcap = 2},
+    HopperVariant{.name = "tma+mask", .has_mask = true},
+    HopperVariant{.name = "tma+all", .softcap = 2, .has_mask = true},
+    HopperVariant{.name = "gather", .page_size = 5},
+    HopperVariant{.name = "gather+all", .page_size = 5, .softcap = 2},
+    HopperVariant{.name = "float8", .kv_dtype = DType::float8_e4m3fn},
+    HopperVariant{.name = "float8+all", .kv_dtype = DType::float8_e4m3fn, .softcap = 2},
+};
+
+/// The prefix is a wide task, and the suffixes are narrow ones.
+Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random& random) {
+  Scenario scenario = shared_prefix(400, {3, 40, 150}, 6, variant.page_size, random);
+  scenario.options = {.causal = true, .share = Share::always, .num_splits = 1, .kv_dtype = variant.kv_dtype};
+  if (variant.has_capacity) scenario.options.capacity = Capacity{4, 32, 256};
+  Problem problem = Problem::normal(scenario, heads, random);
+  problem.options.softcap = variant.softcap;
+  if (variant.has_mask) problem.mask = random.normal({problem.q.shape[0], 200}, DType::float32);
+  return problem;
+}
+
+/// The family and the variant that must run, when `family` is the best that is allowed.
+std::pair<std::string, std::string> cuda_kernel_for(const HopperVariant& variant, const HeadShape& heads,
+                                                    const std::string& family) {
+  const int64_t dim = heads.head_dim;
+  if (family == "general" || heads.dtype == DType::float32 || dim % 16 != 0) {
+    const DType kv_dtype = variant.kv_dtype.value_or(heads.dtype);
+    return {"general", text(name_of(kv_dtype), dim <= 128 ? "/128x128/all" : "/512x512/all")};
+  }
+  return {family,
+          text(name_of(heads.dtype), '/', dim, 'x', dim, '/', family == "hopper" ? variant.name : "all")};
+}
+
 TEST_P(Attention, ReachesEveryCudaKernel) {
-  struct Feed {
-    int32_t page_size;
-    std::optional<double> softcap{};
-    std::optional<DType> kv_dtype{};
-  };
   if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "its shaders are chosen otherwise";
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
     for (const int64_t dim : {7, 64, 128, 256}) {
-      for (const Feed& feed : {Feed{16}, Feed{16, 2.0}, Feed{5}, Feed{16, {}, DType::float8_e4m3fn}}) {
-        Scenario scenario = shared_prefix(400, {3, 40, 150}, 6, feed.page_size, random);
-        scenario.options = {
-            .causal = true, .share = Share::always, .num_splits = 1, .kv_dtype = feed.kv_dtype};
-        Problem problem = Problem::normal(scenario, {4, 1, dim, dtype}, random);
-        problem.options.softcap = feed.softcap;
-        EXPECT_TRUE(is_accurate(problem)) << name_of(dtype) << ", dim " << dim;
+      for (const HopperVariant& variant : kHopperVariants) {
+        SCOPED_TRACE(text(name_of(dtype), ", dim ", dim, ", ", variant.name));
+        const Problem problem = problem_for(variant, {4, 1, dim, dtype}, random);
+        const Problem placed = problem.on(device);
+        const Result result = placed.blank_result();
+        Plan plan(problem.scenario.batch(), problem.heads, device, problem.scenario.options);
+        plan.run(placed.q, placed.k, placed.v, result.output(), placed.run_options());
+        EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_element(dtype)));
+        if (device.kind != DeviceKind::cuda) continue;
+        const Description ran = plan.describe();
+        EXPECT_EQ(std::pair(ran.kernel, ran.variant),
+                  cuda_kernel_for(variant, problem.heads, GetParam().family));
       }
     }
   }
