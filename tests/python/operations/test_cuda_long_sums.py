@@ -104,6 +104,15 @@ def test_the_bits_of_a_long_item_do_not_depend_on_its_batch(data):
     assert same_bits(out, step.run(**options).out[1:])
 
 
+def test_a_plan_that_is_updated_from_short_items_to_long_ones(data):
+    q, k, v, table = long_request(data, 1, 1 << 19)
+    shape = {"q_heads": 1, "kv_heads": 1, "head_dim": 64, "dtype": q.dtype, "device": "cuda"}
+    plan = ck.plan(steps.csr_table([[0]], [PAGE_SIZE], PAGE_SIZE), num_splits=1, **shape)
+    plan.run(q, k, v)
+    plan.update(table)
+    expect_attention(q, k, v, table).check(plan.run(q, k, v))
+
+
 @pytest.mark.default_kernels
 def test_a_long_prefill_that_its_capacity_has_no_room_to_split(data):
     rows, pages = 2048, 32768

@@ -133,9 +133,13 @@ class CudaExecutor final : public Executor {
                      .slicing = schedule.slicing};
     run_.header = at<PlanHeader>(offsets.header);
     run_.follows_updates = room_.has_value();
-    // This chooses a kernel, which an invariant plan must do alike for every batch.
-    run_.has_one_page_items =
-        !room_ && !heads_.is_invariant && std::ranges::all_of(schedule.items, has_one_page);
+    // These choose a kernel, which a graph or an invariant plan must do alike for every batch.
+    const bool may_specialize = !room_ && !heads_.is_invariant;
+    run_.has_one_page_items = may_specialize && std::ranges::all_of(schedule.items, has_one_page);
+    run_.max_item_keys = may_specialize ? 0 : kMaxCount;
+    for (const WorkItem& item : schedule.items) {
+      run_.max_item_keys = std::max(run_.max_item_keys, item.key_end - item.key_begin);
+    }
     counters_ = at<TaskCounters>(offsets.counters);
     merges_ = at<MergeRow>(offsets.merges);
     size_ = size;

@@ -32,7 +32,8 @@ struct Run {
   TaskCounters* counters;
   /// A graph may replay the launch on a later schedule. `schedule.tasks` is then only an upper bound.
   bool follows_updates;
-  bool has_one_page_items;  ///< No item goes past its first page, as in a dense cache.
+  bool has_one_page_items;            ///< No item goes past its first page, as in a dense cache.
+  int32_t max_item_keys = kMaxCount;  ///< No item has more keys.
 
   [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t tasks() const {
     return follows_updates ? header->tasks : schedule.tasks;

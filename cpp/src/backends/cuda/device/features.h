@@ -13,8 +13,13 @@ enum class Features : std::uint8_t {
   softcap = 2,
   large_softcap = 4,  ///< One above kLargeSoftcap, which needs a slower tanh.
   mask = 8,
-  all = 15,
+  carry = 16,  ///< Work items of more than one span of keys: see carry.cuh.
+  all = 31,
 };
+
+constexpr Features operator|(Features first, Features second) {
+  return static_cast<Features>(static_cast<unsigned>(first) | static_cast<unsigned>(second));
+}
 
 inline constexpr float kLargeSoftcap = 128;
 
@@ -26,15 +31,14 @@ constexpr bool includes(Features features, Features wanted) {
 /// It must keep the order of the scores, and must not overflow or underflow when multiplied by log2(e).
 constexpr bool is_foldable(float scale) { return scale >= 0x1p-100F && scale <= 0x1p100F; }
 
+/// What the arguments need. Whether the carry is needed depends on the schedule instead.
 inline Features features_of(const AttendArguments& arguments) {
-  const auto bit = [](bool is_needed, Features feature) {
-    return is_needed ? static_cast<unsigned>(feature) : 0U;
-  };
+  const auto when = [](bool is_needed, Features feature) { return is_needed ? feature : Features::none; };
   const bool is_float8 = arguments.cache.dtype == DType::float8_e4m3fn;
-  return static_cast<Features>(bit(is_float8 || !is_foldable(arguments.scale), Features::scales) |
-                               bit(arguments.softcap != 0, Features::softcap) |
-                               bit(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
-                               bit(arguments.mask.data != nullptr, Features::mask));
+  return when(is_float8 || !is_foldable(arguments.scale), Features::scales) |
+         when(arguments.softcap != 0, Features::softcap) |
+         when(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
+         when(arguments.mask.data != nullptr, Features::mask);
 }
 
 }  // namespace cascadekv::cuda

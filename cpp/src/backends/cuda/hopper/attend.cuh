@@ -59,11 +59,12 @@ __global__ __maxnreg__(Traits::kRegistersAtLaunch) void attend_kernel(
 
 /// Launches the first variant, from kIndex on, that serves the run.
 template <DType kDType, int kQkDim, int kVDim, std::size_t kIndex = 0>
-std::string_view launch_variant(KvPath path, const Run& run, const TensorMaps& maps, const Queue& queue) {
+std::string_view launch_variant(KvPath path, Features features, const Run& run, const TensorMaps& maps,
+                                const Queue& queue) {
   constexpr Variant kVariant = kVariants[kIndex];
   if constexpr (kIndex + 1 < kVariants.size()) {
-    if (path != kVariant.path || !includes(kVariant.features, features_of(run.arguments))) {
-      return launch_variant<kDType, kQkDim, kVDim, kIndex + 1>(path, run, maps, queue);
+    if (path != kVariant.path || !includes(kVariant.features, features)) {
+      return launch_variant<kDType, kQkDim, kVDim, kIndex + 1>(path, features, run, maps, queue);
     }
   }
   using Traits = KernelTraits<kDType, kQkDim, kVDim, kVariant.path, kVariant.features>;
@@ -78,12 +79,14 @@ std::string_view launch_variant(KvPath path, const Run& run, const TensorMaps& m
 template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue) {
   const CacheView& cache = run.arguments.cache;
+  const bool has_long_items = run.max_item_keys > span_keys(kDType);
+  const Features features = features_of(run.arguments) | (has_long_items ? Features::carry : Features::none);
   if (cache.dtype == DType::float8_e4m3fn) {
-    return launch_variant<kDType, kQkDim, kVDim>(KvPath::float8, run, {}, queue);
+    return launch_variant<kDType, kQkDim, kVDim>(KvPath::float8, features, run, {}, queue);
   }
   const TensorMaps maps = tensor_maps_of(cache, run.has_one_page_items);
-  return launch_variant<kDType, kQkDim, kVDim>(maps.box_rows == 0 ? KvPath::gather : KvPath::tma, run, maps,
-                                               queue);
+  return launch_variant<kDType, kQkDim, kVDim>(maps.box_rows == 0 ? KvPath::gather : KvPath::tma, features,
+                                               run, maps, queue);
 }
 
 }  // namespace cascadekv::cuda::hopper

@@ -70,8 +70,8 @@ class Consumer {
       }
     } else {
       Fragment<kKeys> s;
-      const int first_key = key;
-      OutputCarry<kVDim> carry;
+      [[maybe_unused]] const int first_key = key;
+      [[maybe_unused]] OutputCarry<kVDim> carry;
       prologue(s);
 #pragma unroll 1
       while (true) {
@@ -89,10 +89,12 @@ class Consumer {
         finish_qk<1>(s, key + kKeys >= key_end);
         softmax.find_max(s, key);
         finish_pv(o);
-        if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
-          softmax.end_span(o, carry, end);
-          p = {};  // P has been used. Saying so lends its registers to the carry.
-        });
+        if constexpr (includes(Traits::kFeatures, Features::carry)) {
+          if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
+            softmax.end_span(o, carry, end);
+            p = {};  // P has been used. Saying so lends its registers to the carry.
+          });
+        }
       }
     }
 

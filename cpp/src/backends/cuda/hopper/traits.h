@@ -56,14 +56,15 @@ struct Variant {
 
 /// A run takes the first that has its path and includes its features. Rare forms share the `all` variants,
 /// since each row here costs six kernels.
-inline constexpr std::array<Variant, 8> kVariants{{
-    {"tma", KvPath::tma, Features::none},
-    {"tma+softcap", KvPath::tma, Features::softcap},
-    {"tma+mask", KvPath::tma, Features::mask},
+inline constexpr std::array<Variant, 9> kVariants{{
+    {"tma+short", KvPath::tma, Features::none},  // Even unused, the carry costs 0.1 us a launch.
+    {"tma", KvPath::tma, Features::carry},
+    {"tma+softcap", KvPath::tma, Features::carry | Features::softcap},
+    {"tma+mask", KvPath::tma, Features::carry | Features::mask},
     {"tma+all", KvPath::tma, Features::all},
-    {"gather", KvPath::gather, Features::none},
+    {"gather", KvPath::gather, Features::carry},
     {"gather+all", KvPath::gather, Features::all},
-    {"float8", KvPath::float8, Features::scales},
+    {"float8", KvPath::float8, Features::carry | Features::scales},
     {"float8+all", KvPath::float8, Features::all},
 }};
 
@@ -80,7 +81,7 @@ struct KernelTraits {
   static constexpr int kKeys = kShape.keys;
   static constexpr int kStages = kPath == KvPath::float8 ? kShape.float8_stages : kShape.stages;
   static constexpr int kStagedSteps = kPath == KvPath::float8 ? kShape.staged_steps : 0;
-  static constexpr int kShortTaskKeys = kFeatures == Features::none ? kShape.short_task_keys : 0;
+  static constexpr int kShortTaskKeys = includes(Features::carry, kFeatures) ? kShape.short_task_keys : 0;
 
   /// Warpgroup 0 schedules and produces, the next kConsumers consume, and one more may gather.
   static constexpr bool kGathers = kPath != KvPath::tma;
