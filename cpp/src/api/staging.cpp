@@ -16,12 +16,14 @@ constexpr size_t kSparsestImport = 16;
 
 const Tensor& Staging::stage(const Tensor& host, bool is_written) {
   auto array = std::ranges::find(arrays_, host, &HostArray::host);
-  if (array == arrays_.end()) array = arrays_.insert(array, upload(host));
-  array->is_written |= is_written;
+  const bool is_new = array == arrays_.end();
+  if (is_new) array = arrays_.insert(array, place(host));
+  const bool is_copied = array->method == Method::mirrored || array->method == Method::packed;
+  if (is_copied && (is_new || (is_written && array->uploaded.empty()))) upload(*array, is_written);
   return array->staged;
 }
 
-Staging::HostArray Staging::upload(const Tensor& host) const {
+Staging::HostArray Staging::place(const Tensor& host) const {
   if (host.elements() == 0) return {host, host, nullptr, Method::empty};
   Backend& backend = backend_for(device_);
   const ByteRange range(host);
@@ -33,30 +35,41 @@ Staging::HostArray Staging::upload(const Tensor& host) const {
   }
   // The gaps of a view are not ours to write back, and a broadcast view is smaller than its copy.
   const std::shared_ptr<void> memory = backend.allocate(std::min(range.bytes, bytes));
-  if (range.bytes <= bytes) {
-    backend.copy(memory.get(), range.begin, range.bytes);
+  if (range.bytes <= bytes)
     return {host, range.moved_to(memory.get(), device_, host), memory, Method::mirrored};
-  }
-  std::vector<char> packed(bytes);
-  pack(host, packed.data());
-  backend.copy(memory.get(), packed.data(), bytes);
   return {host, Tensor::contiguous(memory.get(), host.dtype, std::span(host.shape).first(host.rank), device_),
           memory, Method::packed};
+}
+
+void Staging::upload(HostArray& array, bool is_written) const {
+  Backend& backend = backend_for(device_);
+  const ByteRange range(array.host);
+  if (array.method == Method::mirrored && !is_written) {
+    backend.copy(array.memory.get(), range.begin, range.bytes);
+    return;
+  }
+  std::vector<char> bytes(std::min(range.bytes, bytes_in(array.host)));
+  if (array.method == Method::mirrored) {
+    std::copy_n(range.begin, range.bytes, bytes.data());
+  } else {
+    pack(array.host, bytes.data());
+  }
+  backend.copy(array.memory.get(), bytes.data(), bytes.size());
+  if (is_written) array.uploaded = std::move(bytes);
 }
 
 void Staging::finish() {
   if (arrays_.empty()) return;
   Backend& backend = backend_for(device_);
   for (const HostArray& array : arrays_) {
-    if (array.method == Method::imported) {
-      backend.synchronize({});
-    } else if (array.is_written && array.method == Method::mirrored) {
-      const ByteRange range(array.host);
-      backend.copy_to_host(range.begin, array.memory.get(), range.bytes);
-    } else if (array.is_written && array.method == Method::packed) {
-      std::vector<char> packed(bytes_in(array.host));
-      backend.copy_to_host(packed.data(), array.memory.get(), packed.size());
-      unpack(packed.data(), array.host);
+    if (array.method == Method::imported) backend.synchronize({});
+    if (array.uploaded.empty()) continue;
+    std::vector<char> result(array.uploaded.size());
+    backend.copy_to_host(result.data(), array.memory.get(), result.size());
+    if (array.method == Method::mirrored) {
+      copy_changes(array.uploaded.data(), result.data(), ByteRange(array.host).begin, result.size());
+    } else {
+      unpack_changes(array.uploaded.data(), result.data(), array.host);
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <memory>
+#include <vector>
 
 #include "cascadekv/tensor.h"
 
@@ -31,11 +32,14 @@ class Staging {
     Tensor staged;
     std::shared_ptr<void> memory;
     Method method;
-    bool is_written = false;
+    /// Of a copied output. Only the bytes that differ from these are written back, because another thread or
+    /// process may be writing the rest, such as other slots of a cache.
+    std::vector<char> uploaded{};
   };
 
   const Tensor& stage(const Tensor& host, bool is_written);
-  [[nodiscard]] HostArray upload(const Tensor& host) const;
+  [[nodiscard]] HostArray place(const Tensor& host) const;
+  void upload(HostArray& array, bool is_written) const;
 
   Device device_;
   std::list<HostArray> arrays_;

@@ -50,9 +50,16 @@ void pack(const Tensor& source, char* packed) {
                [&](char* run, int64_t offset, int64_t bytes) { std::memcpy(packed + offset, run, bytes); });
 }
 
-void unpack(const char* packed, const Tensor& target) {
-  for_each_run(target,
-               [&](char* run, int64_t offset, int64_t bytes) { std::memcpy(run, packed + offset, bytes); });
+void copy_changes(const char* before, const char* after, char* target, size_t bytes) {
+  for (size_t index = 0; index < bytes; ++index) {
+    if (after[index] != before[index]) target[index] = after[index];
+  }
+}
+
+void unpack_changes(const char* before, const char* after, const Tensor& target) {
+  for_each_run(target, [&](char* run, int64_t offset, int64_t bytes) {
+    copy_changes(before + offset, after + offset, run, bytes);
+  });
 }
 
 }  // namespace cascadekv

@@ -21,8 +21,11 @@ struct ByteRange {
   [[nodiscard]] Tensor moved_to(void* moved, Device device, Tensor tensor) const;
 };
 
-/// Both take host tensors that have elements.
+/// Tensors here are on the host, and have elements.
 void pack(const Tensor& source, char* packed);
-void unpack(const char* packed, const Tensor& target);
+/// Writes the bytes of `after` that differ from `before`, and touches no others.
+void copy_changes(const char* before, const char* after, char* target, size_t bytes);
+/// The same from two packed copies of `target`.
+void unpack_changes(const char* before, const char* after, const Tensor& target);
 
 }  // namespace cascadekv

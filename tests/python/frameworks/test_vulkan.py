@@ -62,6 +62,19 @@ def test_only_the_elements_of_a_host_output_are_written(data, rows):
     assert (room == 7).sum() == room.numel() - out.numel()
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["dense", "interleaved"])
+def test_threads_append_to_their_own_slots_of_a_copied_host_cache(device, axis):
+    k, v = np.moveaxis(np.zeros((2, 200, 1, 8) if axis == 0 else (200, 2, 1, 8), np.float32), axis, 0)
+
+    def append(slot):
+        token = np.full((1, 1, 8), slot + 1, np.float32)
+        ck.append_kv(k, v, token, token, np.array([slot]), device="vulkan")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(append, range(200)))
+    assert all((cache == np.arange(1, 201)[:, None, None]).all() for cache in (k, v))
+
+
 def test_host_arrays_that_are_reversed_broadcast_or_read_only(data, tmp_path):
     q, k, v = data.dense(tokens=300)
     np.save(tmp_path / "k.npy", k.numpy())
