@@ -30,14 +30,18 @@ def _forks(cache: cascadekv.KVCache, tokens: int, count: int) -> list[cascadekv.
 def decode_steps(device: str, sequences: int = 4000, tokens: int = 32768) -> list[float]:
     """One more token for each fork of a prompt. Every 16th step gives each a new page."""
     pages = tokens // _PAGE_SIZE + sequences * (_ROUNDS // _PAGE_SIZE)
-    cache = cascadekv.KVCache(layers=32, kv_heads=1, head_dim=8, dtype="float16", device=device, min_pages=pages)
+    cache = cascadekv.KVCache(
+        layers=32, kv_heads=1, head_dim=8, dtype="float16", device=device, min_pages=pages
+    )
     rows, counts = _forks(cache, tokens, sequences), [1] * sequences
     return [_milliseconds(lambda: cache.extend(rows, counts), device) for _ in range(_ROUNDS)]
 
 
 def beam_steps(device: str, beams: int = 256) -> list[float]:
     """Each beam has just forked, and so copies one page in each of a Llama-3-8B-shaped model's 32 layers."""
-    cache = cascadekv.KVCache(layers=32, kv_heads=8, head_dim=128, dtype="float16", device=device, min_pages=beams + 1)
+    cache = cascadekv.KVCache(
+        layers=32, kv_heads=8, head_dim=128, dtype="float16", device=device, min_pages=beams + 1
+    )
     (parent,), counts = _forks(cache, _PAGE_SIZE // 2, 1), np.ones(beams, np.int32)
 
     def one_step() -> float:

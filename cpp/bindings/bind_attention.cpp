@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "run_options.h"
+#include "stream_workspace.h"
 
 namespace cascadekv::python {
 namespace {
@@ -71,16 +72,21 @@ void read_plan_options(PlanOptions* options, const char* call, Any causal, Any w
 
 struct BoundPlan {
   Plan plan;
-  nb::object last_framework{};  ///< Of the last run, whose current stream an update follows.
+  Producer last_producer{};  ///< Of the last run's q. An update follows its framework's current stream.
+  WorkspaceClaim workspace{};
 };
 
+/// `memory_owner` is None, or the array type of the framework whose allocator is to hold the workspace.
 BoundPlan make_plan(const HostBatch& batch, const PlanOptions& options, Any q_heads, Any kv_heads,
-                    Any head_dim, Any dtype, Any device, Any stream) {
+                    Any head_dim, Any dtype, Any device, Any stream, Any memory_owner) {
   const Context context("plan", stream);
   const Device place = context.device(device);
   const HeadShape heads{context.integer("q_heads", q_heads), context.integer("kv_heads", kv_heads),
                         context.integer("head_dim", head_dim), context.dtype("dtype", dtype, kDataTypes)};
-  return {context.in_core([&] { return Plan(batch.view(), heads, place, options, context.stream()); })};
+  BoundPlan bound{
+      context.in_core([&] { return Plan(batch.view(), heads, place, options, context.stream()); })};
+  bound.workspace.renew(exchange_api(memory_owner), bound.plan.device(), bound.plan.run_bytes());
+  return bound;
 }
 
 nb::object run_plan(const GivenRunOptions& given, BoundPlan& bound, Any q, Any k_pages, Any v_pages,
@@ -88,20 +94,26 @@ nb::object run_plan(const GivenRunOptions& given, BoundPlan& bound, Any q, Any k
   Context context("Plan.run", "q", q, nb::none(), stream);
   const Tensor k = context.input("k_pages", k_pages);
   const Tensor v = context.input("v_pages", v_pages);
-  nb::object result = given.run(context, [&](const Output& output, const RunOptions& options) {
+  WorkspaceLender lender(bound.workspace.block(), context.allocator());
+  nb::object result = given.run(context, [&](const Output& output, RunOptions& options) {
+    if (options.allocator != nullptr) options.allocator = &lender;
     return bound.plan.run(context.anchor(), k, v, output, options, context.stream());
   });
-  bound.last_framework = context.framework();
+  if (!bound.last_producer.type.is(q.type())) bound.last_producer = context.producer();
   return result;
 }
 
 void update_plan(BoundPlan& bound, const HostBatch& batch, Any stream) {
   const Device device = bound.plan.device();
-  const bool follows_framework = stream.is_none() && bound.last_framework && device.kind == DeviceKind::cuda;
-  const Context context("Plan.update", follows_framework
-                                           ? bound.last_framework.attr("current_stream")(device.index)
-                                           : nb::borrow(stream));
-  context.launch([&] { bound.plan.update(batch.view(), context.stream()); });
+  const Producer last = bound.last_producer;
+  const bool follows_framework = stream.is_none() && last.type && device.kind == DeviceKind::cuda;
+  const Context context("Plan.update", follows_framework ? last.framework.attr("current_stream")(device.index)
+                                                         : nb::borrow(stream));
+  const std::size_t bytes = context.in_core([&] {
+    bound.plan.update(batch.view(), context.stream());
+    return bound.plan.run_bytes();
+  });
+  if (last.type) bound.workspace.renew(last.exchange, device, bytes);
 }
 
 nb::typed<nb::dict, nb::str, nb::any> describe_plan(const BoundPlan& bound) {
@@ -168,7 +180,7 @@ void bind_attention(nb::module_& module) {
                        optional("stream"));
   module.def("plan", make_plan, "batch"_a, "options"_a, nb::kw_only(), required("q_heads"),
              required("kv_heads"), required("head_dim"), required("dtype"), required("device"),
-             required("stream"));
+             required("stream"), required("memory_owner"));
   def_with_run_options(module, "paged_attention", call_paged_attention, required("q"), required("k_pages"),
                        required("v_pages"), "batch"_a, "planning"_a, optional("device"), optional("stream"));
   def_with_run_options(module, "attention", call_attention, required("q"), required("k"), required("v"),

@@ -10,11 +10,11 @@ namespace {
 
 using namespace nb::literals;
 
-/// `pool_owner` is None, or the array type of the framework whose allocator is to hold the pool.
+/// `memory_owner` is None, or the array type of the framework whose allocator is to hold the pool.
 KVCache make_cache(Any layers, Any kv_heads, Any head_dim, Any dtype, Any device, Any page_size,
-                   Any min_pages, Any max_pages, Any kv_dtype, Any k_scale, Any v_scale, Any pool_owner) {
+                   Any min_pages, Any max_pages, Any kv_dtype, Any k_scale, Any v_scale, Any memory_owner) {
   Context context("KVCache");
-  const DLPackExchangeAPI* exchange = exchange_api(pool_owner);
+  const DLPackExchangeAPI* exchange = exchange_api(memory_owner);
   const CacheOptions options{
       .layers = context.integer("layers", layers),
       .kv_heads = context.integer("kv_heads", kv_heads),
@@ -151,7 +151,7 @@ void bind_cache(nb::module_& module) {
   module.def("make_cache", make_cache, nb::kw_only(), required("layers"), required("kv_heads"),
              required("head_dim"), required("dtype"), required("device"), required("page_size"),
              required("min_pages"), required("max_pages"), required("kv_dtype"), required("k_scale"),
-             required("v_scale"), required("pool_owner"));
+             required("v_scale"), required("memory_owner"));
 }
 
 }  // namespace cascadekv::python

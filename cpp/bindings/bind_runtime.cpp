@@ -110,7 +110,7 @@ void bind_devices(nb::module_& module) {
   module.def(
       "is_capturing",
       [](int index, std::uintptr_t stream) {
-        return stream != 0 && is_capturing({DeviceKind::cuda, index}, to_stream(stream));
+        return is_capturing({DeviceKind::cuda, index}, to_stream(stream));
       },
       "index"_a, "stream"_a);
   module.def("synchronize", call_synchronize, required("device"));

@@ -46,15 +46,19 @@ std::optional<Tensor> Context::optional_input(const char* name, Any array) {
   return array.is_none() ? std::nullopt : std::optional(input(name, array));
 }
 
+void Context::will_write(const Producer& producer, Any array) {
+  if (!producer.write_hook.is_none()) written_.at(written_[0].second ? 1 : 0) = {producer.write_hook, array};
+}
+
 Tensor Context::output(const char* name, Any array) {
   const Producer producer = Producer::of(array);
   const Tensor view = borrow(name, array, producer);
-  written_.emplace_back(producer.framework, array);
+  will_write(producer, array);
   return view;
 }
 
 const Tensor& Context::written_anchor() {
-  written_.emplace_back(framework(), anchor_array_);
+  will_write(producer_, anchor_array_);
   return anchor_;
 }
 

@@ -1,6 +1,7 @@
 // One call from Python: the stream that it runs on, the arrays that it borrows, and those that it returns.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <span>
 #include <vector>
@@ -36,6 +37,7 @@ class Context : public Scalars {
   Context(const char* call, const char* anchor_name, Any anchor, Any device, Any stream);
 
   [[nodiscard]] const Tensor& anchor() const { return anchor_; }
+  [[nodiscard]] const Producer& producer() const { return producer_; }
   [[nodiscard]] const nb::object& framework() const { return producer_.framework; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Stream stream() const { return placement_.stream; }
@@ -83,7 +85,9 @@ class Context : public Scalars {
       work();
       if (unordered_device_) synchronize(*unordered_device_, stream());
     });
-    for (const auto& [framework, array] : written_) framework.attr("note_write")(array);
+    for (const auto& [note_writes, array] : written_) {
+      if (array) note_writes(nb::make_tuple(array));
+    }
   }
 
  private:
@@ -91,6 +95,7 @@ class Context : public Scalars {
   Tensor borrow(const char* name, Any array, const Producer& producer);
   Tensor borrow_through_adapter(const char* name, Any array);
   [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;
+  void will_write(const Producer& producer, Any array);
   void follow(Device device, Stream producers) const;
   [[nodiscard]] nb::object allocate(std::span<const std::int64_t> shape, DType dtype) const;
 
@@ -101,8 +106,8 @@ class Context : public Scalars {
   Tensor anchor_;
   Producer producer_;  // Of the anchor.
   std::optional<ExchangeAllocator> allocator_;
-  std::vector<nb::object> loans_;  // What keeps the borrowed memory alive.
-  std::vector<std::pair<nb::object, Any>> written_;
+  std::vector<nb::object> loans_;                      // What keeps the borrowed memory alive.
+  std::array<std::pair<nb::object, Any>, 2> written_;  // No call writes more arrays.
   std::optional<Device> unordered_device_;
 };
 

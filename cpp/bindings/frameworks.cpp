@@ -24,9 +24,10 @@ Producer Producer::of(nb::handle array) {
   static Producer& last = *new Producer;  // Guarded by the GIL.
   if (array.type().is(last.type)) return last;
   Producer found{nb::borrow(array.type()), hooks().framework_for(array.type())};
-  if (!found.framework.is_none() && nb::cast<bool>(found.framework.attr("exchanges_in_c")(found.type))) {
+  if (found.framework.is_none()) return found;
+  found.write_hook = found.framework.attr("write_hook")();
+  if (nb::cast<bool>(found.framework.attr("exchanges_in_c")(found.type)))
     found.exchange = exchange_api(found.type);
-  }
   if (found.exchange != nullptr) last = found;
   return found;
 }

@@ -25,7 +25,8 @@ Hooks& hooks();
 /// A type of array, and its adapter.
 struct Producer {
   nb::object type;
-  nb::object framework;  ///< None if the type is no DLPack array.
+  nb::object framework;     ///< None if the type is no DLPack array.
+  nb::object write_hook{};  ///< The adapter's, which may be None.
   /// DLPack's C exchange table, for torch's plain tensors. Through it a call needs no Python code.
   const DLPackExchangeAPI* exchange = nullptr;
 

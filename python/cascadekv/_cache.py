@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _core
 from ._core import Sequence
-from ._frameworks import framework_for, pool_owner
+from ._frameworks import framework_for, memory_owner
 from ._frameworks.tracing import never_traced
 from ._operations.tables import host_int32
 from .typing import DeviceLike, DTypeLike, Integers, RunOptions, Scale, StreamLike, Tensor
@@ -61,7 +61,7 @@ class KVCache:
             kv_dtype=kv_dtype,
             k_scale=_host_scale(k_scale),
             v_scale=_host_scale(v_scale),
-            pool_owner=pool_owner(device),
+            memory_owner=memory_owner(device),
         )
 
     @property

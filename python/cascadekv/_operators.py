@@ -200,7 +200,11 @@ def run_plan(number: int, has_capacity: bool, **arguments: Any) -> Any:
 def _define(
     name: str, parameters: Mapping[str, _Kind], shape: Callable[..., Any] | None = None
 ) -> _Operation:
-    return _Operation(name, name, getattr(_operations, name), {**parameters, "device": _WORD}, shape)
+    def function(**arguments: Any) -> Any:
+        return getattr(_operations, name)(**arguments)
+
+    function.__qualname__ = name
+    return _Operation(name, name, function, {**parameters, "device": _WORD}, shape)
 
 
 attention = _define(

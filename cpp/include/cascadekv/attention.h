@@ -87,6 +87,8 @@ class Plan {
   void update(const Batch& batch, Stream stream = {});
 
   [[nodiscard]] Description describe() const;
+  /// What a run of the present step asks of RunOptions::allocator, unless it is captured.
+  [[nodiscard]] std::size_t run_bytes() const;
   [[nodiscard]] Device device() const;
 
  private:

@@ -56,6 +56,11 @@ Description Plan::describe() const {
   return body_->plan.description();
 }
 
+std::size_t Plan::run_bytes() const {
+  const std::scoped_lock lock(body_->mutex);
+  return body_->plan.run_bytes();
+}
+
 Device Plan::device() const { return body_->device; }
 
 KernelChoice paged_attention(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,

@@ -13,13 +13,16 @@ LoadedPlan::LoadedPlan(const Call& call, const Heads& heads, const PlanOptions& 
       backend_(call.backend()),
       executor_(backend_.create_executor(heads)) {}
 
+int64_t LoadedPlan::bytes_for(int64_t partial_states) const {
+  return Partials::floats_for(static_cast<int32_t>(partial_states), heads_) * int64_t{sizeof(float)};
+}
+
 Description LoadedPlan::description() const {
   Description description = description_;
   const KernelChoice kernel = executor_->kernel();
   description.kernel = kernel.family;
   description.variant = kernel.variant;
-  const int32_t slots = std::max(reserved_slots_, static_cast<int32_t>(description.partial_states));
-  description.workspace_bytes = Partials::floats_for(slots, heads_) * static_cast<int64_t>(sizeof(float));
+  description.workspace_bytes = std::max(run_bytes(), bytes_for(reserved_slots_));
   return description;
 }
 

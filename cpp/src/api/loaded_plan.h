@@ -15,6 +15,7 @@ class LoadedPlan {
 
   [[nodiscard]] const Heads& heads() const { return heads_; }
   [[nodiscard]] Description description() const;
+  [[nodiscard]] int64_t run_bytes() const { return bytes_for(description_.partial_states); }
 
   void load(const Call& call, const Batch& batch, Stream stream);
   /// `rows` is how many q has.
@@ -33,6 +34,7 @@ class LoadedPlan {
     int64_t captured_rows = kUnlimited;
   };
 
+  [[nodiscard]] int64_t bytes_for(int64_t partial_states) const;
   void check_against_arrays(const Call& call, const planner::Demands& demands) const;
   [[nodiscard]] Axis rows_of(const Call& call, const Tensor& q) const;
 

@@ -128,7 +128,9 @@ void synchronize(Device device, Stream stream) {
   report_bad_slot("synchronize", backend);
 }
 
-bool is_capturing(Device device, Stream stream) { return backend_for(device).is_capturing(stream); }
+bool is_capturing(Device device, Stream stream) {
+  return stream != Stream{} && backend_for(device).is_capturing(stream);
+}
 
 void order_streams(Device device, Stream earlier, Stream later) {
   if (earlier != later) backend_for(device).order_streams(earlier, later);

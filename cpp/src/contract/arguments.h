@@ -83,7 +83,7 @@ struct IndexView {
   }
 };
 
-/// Where finished rows go. Kernels work in base 2 throughout.
+/// Where finished rows go. `lse_from_log2` turns a base-2 LSE into the caller's.
 struct Destination {
   RowsView out;
   RowsView lse;    ///< Optional.

@@ -7,7 +7,7 @@ namespace cascadekv {
 
 struct Partials {
   float* out = nullptr;  ///< [slots, heads, dim], normalized.
-  float* lse = nullptr;  ///< [slots, heads], in base 2.
+  float* lse = nullptr;  ///< [slots, heads], in a base of the back end's choice.
   int32_t slots = 0;
   int32_t heads = 0;
   int32_t dim = 0;

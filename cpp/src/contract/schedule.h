@@ -132,7 +132,7 @@ struct Schedule {
   std::vector<int32_t> pages;
   std::vector<MergeRow> merges;
   int32_t page_size = 1;
-  int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with base-2 LSE [slots, q_heads].
+  int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with LSE [slots, q_heads].
   HeadSlicing slicing;
 
   [[nodiscard]] ScheduleSize size() const {

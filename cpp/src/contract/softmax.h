@@ -1,4 +1,4 @@
-// The scalar rules of softmax states, the same on every device. Scores and LSEs are in base 2.
+// The scalar rules of softmax states that back ends share. Scores and LSEs here are in base 2.
 #pragma once
 
 #include <cmath>

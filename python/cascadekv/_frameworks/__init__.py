@@ -37,9 +37,9 @@ def framework_for(array_type: type) -> Framework | None:
     return next((_ADAPTERS[package] for package in packages if package in _ADAPTERS), _UNKNOWN)
 
 
-def pool_owner(device: DeviceLike) -> type | None:
-    """The array type of a framework in use whose allocator can hold a cache's pool on `device`."""
-    owners = (framework.pool_owner() for framework in _imported() if str(device).startswith("cuda"))
+def memory_owner(device: DeviceLike) -> type | None:
+    """The array type of a framework in use whose allocator can hold a pool or a workspace on `device`."""
+    owners = (framework.memory_owner() for framework in _imported() if str(device).startswith("cuda"))
     return next(filter(None, owners), None)
 
 

@@ -1,5 +1,6 @@
 """What an adapter provides, and the adapters that need no framework."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +52,9 @@ class Framework:
         """Whether the extension may read such arrays itself, through DLPack's C exchange table."""
         return False
 
-    def note_write(self, array: Tensor) -> None:
-        """Tells the framework that a call has written to `array`."""
+    def write_hook(self) -> Callable[[tuple[Tensor, ...]], None] | None:
+        """What to call with the arrays that a call has written, if the framework has to know."""
+        return None
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str, stream: int | None) -> Tensor:
         """A writable array, for use on `stream` or else on the current one."""
@@ -72,7 +74,7 @@ class Framework:
         """The current stream, if a CUDA graph is being captured on it. Index -1 is the current device."""
         return None
 
-    def pool_owner(self) -> type | None:
+    def memory_owner(self) -> type | None:
         """An array type whose exchange table allocates CUDA memory."""
         return None
 

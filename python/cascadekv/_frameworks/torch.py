@@ -1,6 +1,7 @@
 """torch's tensors, streams and caching allocator. The extension reads a plain tensor without coming here."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..typing import Tensor
 from .adapter import Framework, Loan
+from .torch_private import version_incrementer
 
 NEEDS_BACKWARD = "requires grad, but attention here has no backward pass; use torch.no_grad()"
 
@@ -39,9 +41,9 @@ class Torch(Framework):
         """A subclass that takes over dispatch, such as DTensor or FakeTensor, stands for other tensors."""
         return array_type.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
 
-    def note_write(self, array: Tensor) -> None:
+    def write_hook(self) -> Callable[[tuple[Tensor, ...]], None]:
         """Autograd then refuses a backward pass that had saved the old values."""
-        sys.modules["torch"].autograd.graph.increment_version(array)
+        return version_incrementer()
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str, stream: int | None) -> Tensor:
         torch = sys.modules["torch"]
@@ -65,7 +67,7 @@ class Torch(Framework):
         stream = self.current_stream(cuda_index)
         return stream if _core.is_capturing(cuda_index, stream) else None
 
-    def pool_owner(self) -> type | None:
+    def memory_owner(self) -> type | None:
         torch = sys.modules["torch"]
         if not torch.cuda.is_available():
             return None

@@ -1,5 +1,10 @@
-"""The private names of torch that the core needs. No public one serves, and a test holds each."""
+"""The private names of torch that the core needs. A test holds each.
 
+Some have a public wrapper, but these run in every call of the library, and the wrappers take twice as long.
+"""
+
+import functools
+from collections.abc import Callable
 from sys import modules
 from typing import Any
 
@@ -13,11 +18,16 @@ def is_imported(name: str) -> bool:
 is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def is_intercepted(torch: Any) -> bool:
-    """Whether something must see every operator: torch.jit.trace, a dispatch mode such as that of make_fx, or
-    forward-mode autograd."""
-    return bool(
-        torch._C._is_tracing()  # torch.jit.is_tracing takes twice as long, on every call of the library.
-        or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+@functools.cache
+def tracing_probe() -> Callable[[], bool]:
+    """A test of whether something must see every operator: torch.compile, torch.jit.trace, a dispatch mode such
+    as that of make_fx, or forward-mode autograd."""
+    torch = modules["torch"]
+    is_compiling, is_tracing = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
+    is_in_mode, forward_ad = torch.utils._python_dispatch.is_in_torch_dispatch_mode, torch.autograd.forward_ad
+    return lambda: is_compiling() or is_tracing() or is_in_mode() or forward_ad._current_level >= 0
+
+
+def version_incrementer() -> Any:
+    """What torch.autograd.graph.increment_version calls, with a tuple of tensors."""
+    return modules["torch"]._C._increment_version

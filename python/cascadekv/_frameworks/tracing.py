@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from .torch_private import is_imported, is_intercepted
+from .torch_private import is_imported, tracing_probe
 
+_GRAPH_BREAK = f"{__package__}.graph_break"
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -16,7 +17,12 @@ def is_traced() -> bool:
         return False
     import torch
 
-    return torch.compiler.is_dynamo_compiling() or is_intercepted(torch)
+    return torch.compiler.is_dynamo_compiling() or tracing_probe()()
+
+
+def quickest_is_traced() -> Callable[[], bool]:
+    """For a caller that can keep it: once torch is imported, a form that takes half the time."""
+    return tracing_probe() if is_imported("torch") else is_traced
 
 
 def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -25,7 +31,7 @@ def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
     @functools.wraps(function)
     def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
         # After a break, the compiler may run this frame untraced and still take up the next one.
-        if is_imported("torch._dynamo") or is_traced():
+        if is_traced() or is_imported(_GRAPH_BREAK):
             from .graph_break import outside_graph
 
             return outside_graph(function, *arguments, **options)  # type: ignore[no-any-return]

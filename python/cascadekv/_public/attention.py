@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .. import _core, _operations
-from .._frameworks.tracing import is_traced, never_traced
+from .._frameworks import memory_owner
+from .._frameworks.tracing import never_traced, quickest_is_traced
 from .._operations.description import Description, Node
 from .._operations.plans import register
 from .._operations.tables import Tables, host_batch
@@ -26,6 +27,7 @@ class Plan:
         self._core = core
         self._has_capacity = has_capacity
         self._number = register(core)
+        self._is_traced = quickest_is_traced()
 
     @property
     def device(self) -> str:
@@ -50,7 +52,7 @@ class Plan:
         Returns:
             An array of the kind and shape of `q`, or a `State`.
         """
-        if not is_traced():
+        if not self._is_traced():
             return _operations.run_plan(self._core, q, k_pages, v_pages, stream, **run_options)
         return operators().run_plan(
             self._number,
@@ -136,6 +138,7 @@ def plan(
         dtype=dtype,
         device=device,
         stream=stream,
+        memory_owner=memory_owner(device),
     )
     return Plan(core, capacity is not None)
 

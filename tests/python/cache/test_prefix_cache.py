@@ -20,7 +20,9 @@ class Prompts:
         sequence = cache.create(tokens[:-1])
         found = cache.length(sequence)
         seeds = [hash(tuple(tokens[: end + 1])) % 2**32 for end in range(len(tokens))]
-        draws = [torch.randn(2, KV_HEADS, DIM, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        draws = [
+            torch.randn(2, KV_HEADS, DIM, generator=torch.Generator().manual_seed(seed)) for seed in seeds
+        ]
         k, v = torch.stack(draws, 1).to(self.data.device)
         q = self.data.normal(len(tokens) - found, Q_HEADS, DIM, dtype="float32")
         step = cache.extend([sequence], [len(q)])

@@ -1,6 +1,7 @@
 """How much CUDA memory the library takes, whose it is, and that it comes back."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cascadekv as ck
@@ -34,13 +35,30 @@ def large_step(data):
 
 def test_plans_share_a_workspace_that_torch_sees(data):
     step, workspace = large_step(data)
-    plans, out = [step.plan(**LARGE) for _ in range(8)], torch.empty_like(step.q)
+    out = torch.empty_like(step.q)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
+    plans = [step.plan(**LARGE) for _ in range(8)]
     for plan in plans:
         plan.run(*step.arrays, out=out)
     assert workspace <= torch.cuda.max_memory_allocated() - before < 1.1 * workspace
+    del plans[:-1]
+    plan.update(ck.PageTable([0, 1], [0], [16], 16))
+    assert torch.cuda.memory_allocated() - before < workspace / 100
+    del plan, plans
     assert torch.cuda.memory_allocated() == before
+
+
+def test_threads_on_one_stream_do_not_share_a_workspace_at_once(data):
+    def repeat(step):
+        plan = step.plan(share="always", num_splits=4)
+        return [plan.run(*step.arrays) for _ in range(300)]
+
+    batches = [steps.decode(data) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        for step, outs in zip(batches, threads.map(repeat, batches), strict=True):
+            step.expect().check(outs[0])
+            assert all(torch.equal(out, outs[0]) for out in outs)
 
 
 @alone_on_the_gpu
@@ -83,9 +101,13 @@ def test_a_pool_is_torchs_memory_and_goes_back(data):
 def test_calls_run_when_a_framework_holds_all_free_memory(device, holder):
     script = f"""
         import cupy, torch, cascadekv as ck
-        q, k = torch.ones(64, 32, 128, device="cuda").half(), torch.ones(512, 16, 8, 128, device="cuda").half()
+        q = torch.ones(64, 32, 128, device="cuda").half()
+        k = torch.ones(512, 16, 8, 128, device="cuda").half()
         table = ck.PageTable.from_block_table([range(512)] * 64, [8192] * 64, 16)
-        allocate = {{"torch": lambda n: torch.empty(n, dtype=torch.uint8, device="cuda"), "cupy": lambda n: cupy.empty(n, "u1")}}
+        allocate = dict(
+            torch=lambda n: torch.empty(n, dtype=torch.uint8, device="cuda"),
+            cupy=lambda n: cupy.empty(n, "u1"),
+        )
         def fill_and_free():
             held, size = [], 2**32
             while size >= 2**20:
@@ -96,7 +118,7 @@ def test_calls_run_when_a_framework_holds_all_free_memory(device, holder):
         for call in (
             lambda: ck.paged_attention(q, k, k, table, out=out),
             lambda: ck.empty(2**28, "float32", "cuda"),
-            lambda: ck.KVCache(layers=32, kv_heads=8, head_dim=128, dtype="float16", device="cuda", min_pages=999),
+            lambda: ck.KVCache(**{LLAMA_CACHE}, min_pages=999),
         ):
             out = torch.zeros_like(q)
             fill_and_free()

@@ -1,4 +1,4 @@
-"""What a torch tensor can be beside plain memory: saved for autograd, lazily negated, traced, or a stand-in."""
+"""Torch tensors that are more than memory: saved for autograd, lazily negated, traced, or stand-ins."""
 
 import cascadekv as ck
 import pytest
@@ -71,7 +71,11 @@ def test_a_view_with_no_storage_is_refused(data):
     with FakeTensorMode():
         fake = torch.empty(2, *v.shape, dtype=v.dtype, device=v.device)[1]
     for stand_in in (view, fake, torch.empty(2, *v.shape, dtype=v.dtype, device="meta")[1]):
-        for call in (lambda x: ck.attention(q, k, x), lambda x: ck.attention(x, k, v), lambda x: ck.to_device(x, "cpu")):
+        for call in (
+            lambda x: ck.attention(q, k, x),
+            lambda x: ck.attention(x, k, v),
+            lambda x: ck.to_device(x, "cpu"),
+        ):
             with pytest.raises(TypeError, match=r"cannot be used in place"):
                 call(stand_in)
     for transform in (torch.func.functionalize, torch.func.vmap):
@@ -87,7 +91,8 @@ def test_distributed_stand_ins_are_refused(tmp_path):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", "file://{tmp_path}/store", rank=0, world_size=1)
         x = torch.ones(2, 3, 1, 8)
-        for stand_in in (DTensor.from_local(x, init_device_mesh("cpu", (1,)))[1], all_reduce(x, "sum", dist.group.WORLD)[1]):
+        sharded = DTensor.from_local(x, init_device_mesh("cpu", (1,)))
+        for stand_in in (sharded[1], all_reduce(x, "sum", dist.group.WORLD)[1]):
             try:
                 ck.attention(x[0], x[0], stand_in)
             except TypeError as error:

@@ -42,7 +42,7 @@ def test_stores_exactly_the_named_slots(data, layout, slots_shape, dim, dtype):
     [("int32", [-2, 32, 47, 2**31 - 1]), ("int64", [32, -17, 2**32 + 1, -(2**63), 2**63 - 1])],
 )
 def test_a_slot_outside_the_cache_is_an_error(data, dtype, bad):
-    """At once where the host can see it. Otherwise the kernel stores the other tokens, and the next call tells."""
+    """At once if the host can see it. Or else the kernel stores the rest, and the next call tells."""
     pools = [data.normal(6, 16, 2, 64) for _ in "kv"]
     news, before = [data.normal(2, 2, 64) for _ in "kv"], tuple(pool.clone() for pool in pools)
     rest = stored(pools, news, [-1, 32 + 31])

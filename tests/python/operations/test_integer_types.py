@@ -7,7 +7,9 @@ import torch
 from support.accuracy import same_bits
 
 KINDS = [np.uint8, np.int64, np.array, torch.tensor, lambda value: torch.tensor(value, dtype=torch.int8)]
-pytestmark = pytest.mark.parametrize("kind", KINDS, ids=["uint8", "int64", "ndarray", "tensor", "int8 tensor"])
+pytestmark = pytest.mark.parametrize(
+    "kind", KINDS, ids=["uint8", "int64", "ndarray", "tensor", "int8 tensor"]
+)
 
 
 def test_tables(kind):

@@ -6,7 +6,6 @@ import sys
 import cascadekv as ck
 import pytest
 import torch
-from cascadekv._frameworks.torch import Torch
 from support import steps
 from support.accuracy import expect_attention, same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -84,9 +83,9 @@ def test_a_decode_step_compiles_once_and_writes_the_pool_in_place(data, kv_dtype
     assert counter.frame_count == 1
 
     written = []
-    monkeypatch.setattr(Torch, "note_write", lambda _, tensor: written.append(tensor.data_ptr()))
+    monkeypatch.setattr(ck._operations, "append_kv", lambda k_pages, **_: written.append(k_pages.data_ptr()))
     compiled(plan, kv, data.normal(3, 12, 64), slots_at(data, 0), **scales)
-    assert written == [layer[:, side].data_ptr() for layer in kv for side in range(2)]
+    assert written == [layer.data_ptr() for layer in kv]
 
 
 def test_new_plans_and_batch_sizes_stop_recompiling(data):
@@ -131,8 +130,10 @@ def test_every_operator_passes_opcheck(data):
     for plan in plans:
         torch.compiler.reset()
         recorded(decode)(plan, data.normal(1, 7, 2, 16, 2, 64), data.normal(3, 12, 64), slots_at(data, 0))
-        q, out = data.normal(2, 3, 8, 64)
-        recorded(lambda *arrays, plan=plan, out=out.clone(): plan.run(*arrays, out=out))(q, *data.normal(2, 7, 16, 2, 64))
+        q, out = data.normal(3, 8, 64), data.normal(3, 8, 64)
+        recorded(lambda *arrays, plan=plan, out=out: plan.run(*arrays, out=out))(
+            q, *data.normal(2, 7, 16, 2, 64)
+        )
     assert {operator.__name__.partition(".")[0] for operator in calls} == set(torch.ops.cascadekv)
     assert len(calls) == 12
     for operator, arguments in calls.items():
@@ -148,7 +149,7 @@ def test_the_compilers_cuda_graphs_follow_updates(data, capacity, monkeypatch):
     compiled = torch.compile(decode, mode="reduce-overhead", fullgraph=True)
     check_steps(data, compiled, plan, kv, count=6)
     if capacity:
-        monkeypatch.setattr(Torch, "note_write", lambda *_: pytest.fail("the step was not replayed"))
+        monkeypatch.setattr(ck._operations, "append_kv", lambda **_: pytest.fail("the step was not replayed"))
         compiled(plan, kv, data.normal(3, 12, 64), slots_at(data, 0))
 
 

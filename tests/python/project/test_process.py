@@ -4,7 +4,6 @@ import sys
 
 import cascadekv as ck
 import pytest
-import pytest
 from support.processes import output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, affinity masks and fork")
@@ -109,7 +108,8 @@ def test_parent_and_child_work_after_fork():
 
 @pytest.mark.parametrize("held", ["plan", "cache"])
 def test_a_child_can_use_what_another_thread_was_running_at_the_fork(held):
-    assert output_of(f"""
+    assert (
+        output_of(f"""
         import signal, threading, time, warnings
         import cascadekv as ck
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -119,7 +119,8 @@ def test_a_child_can_use_what_another_thread_was_running_at_the_fork(held):
         plan = ck.plan(ck.PageTable([0, 1], [0], [600], 600), q_heads=4, q_lens=[600], **heads)
         cache = ck.KVCache(layers=1, **heads)
         step = cache.extend([cache.create()], [600])
-        run = dict(plan=lambda: plan.run(q, k[None], v[None]), cache=lambda: step.attend(0, q, k, v))["{held}"]
+        def run():
+            return plan.run(q, k[None], v[None]) if "{held}" == "plan" else step.attend(0, q, k, v)
         before = run().tobytes()
         def keep_running():
             while is_wanted:
@@ -133,7 +134,9 @@ def test_a_child_can_use_what_another_thread_was_running_at_the_fork(held):
                 os._exit(run().tobytes() != before)
             print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
         is_wanted = False
-    """) == ["0"] * 5
+    """)
+        == ["0"] * 5
+    )
 
 
 def test_running_out_of_memory_or_threads_raises_and_passes():

@@ -43,6 +43,8 @@ class Contexts {
 
   void push(CUcontext context) const { check_driver(push_(context), "make a context current"); }
   void pop() const { pop_(nullptr); }
+  /// The runtime would first give the thread a context.
+  void destroy(CUevent event) const { destroy_event_(event); }
 
  private:
   struct Primary {
@@ -67,6 +69,7 @@ class Contexts {
   decltype(&cuDevicePrimaryCtxRetain) retain_ =
       find<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
   decltype(&cuStreamGetGreenCtx) get_green_ = find<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
+  decltype(&cuEventDestroy) destroy_event_ = find<decltype(cuEventDestroy)>("cuEventDestroy");
 };
 
 }  // namespace
@@ -100,5 +103,7 @@ Event::Event(int device) {
   const ContextScope scope(device, ContextScope::Kind::primary);
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
 }
+
+Event::~Event() { Contexts::get().destroy(event_); }
 
 }  // namespace cascadekv::cuda

@@ -51,7 +51,7 @@ class Event {
   explicit Event(int device);
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
-  ~Event() { cudaEventDestroy(event_); }
+  ~Event();
 
   [[nodiscard]] cudaEvent_t get() const { return event_; }
   [[nodiscard]] bool has_happened() const { return cudaEventQuery(event_) == cudaSuccess; }
