@@ -93,7 +93,7 @@ def test_spoiled_arguments(data, name):
         "stream"
     }  # Any integer may be a stream's address.
     if "run_options" in options:
-        options = options - {"run_options"} | ck._types.RunOptions.__optional_keys__
+        options = options - {"run_options"} | ck.typing.RunOptions.__optional_keys__
     refused = 0
     for _ in range(ROUNDS):
         chosen = {data.choice(*sorted(options)) for _ in range(data.choice(1, 1, 1, 2, 3))}
