@@ -189,7 +189,7 @@ nb::object Context::returned(const Results& results) const {
 }
 
 void Context::refuse_capture(Device device) const {
-  if (device.kind == DeviceKind::cuda && !hooks().capturing_stream(device.index).is_none()) {
+  if (device.kind == DeviceKind::cuda && !hooks().capturing_stream(Device::kCurrent).is_none()) {
     throw ValueError(message("a CUDA graph is being captured, and this call has to wait for the device"));
   }
 }

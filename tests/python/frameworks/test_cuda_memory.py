@@ -128,6 +128,19 @@ def test_calls_run_when_a_framework_holds_all_free_memory(device, holder):
     assert output_of(script) == ["1.0", "0.0", "0.0"]
 
 
+@alone_on_the_gpu
+def test_generation_runs_when_torch_holds_all_free_memory(device):
+    models = pytest.importorskip("support.models")
+    from cascadekv import hf
+
+    model, prompt = models.build("llama", "cuda"), models.tokens(500, 0)[None].cuda()
+    expected = hf.generate(model, prompt, max_new_tokens=4, num_beams=8)
+    torch.cuda.empty_cache()
+    torch.empty(free_bytes() - 4 * MEGABYTE, dtype=torch.uint8, device="cuda")
+    assert free_bytes() < 8 * MEGABYTE
+    assert torch.equal(hf.generate(model, prompt, max_new_tokens=4, num_beams=8), expected)
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

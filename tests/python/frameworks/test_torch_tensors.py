@@ -175,3 +175,16 @@ def test_the_private_names_of_torch_still_tell_a_trace():
     for tracer in TRACERS.values():
         tracer(lambda x: seen.append(is_traced()) or x + 1, torch.ones(1))
     assert (seen, is_traced()) == ([True] * 5, False)
+
+
+@pytest.mark.only_on("cuda")
+def test_a_parameter_on_a_gpu_that_is_not_the_current_one(data, monkeypatch):
+    """With one card, torch is only told so. That is enough for its `__dlpack__` to refuse."""
+    dense, sinks = data.dense(), torch.nn.Parameter(data.normal(8))
+    expected = expect_attention(*dense, sinks=sinks.detach())
+    with torch.no_grad(), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", lambda: 1)
+        with pytest.raises(BufferError, match="different CUDA device"):
+            sinks.detach().__dlpack__()
+        out = ck.attention(*dense, sinks=sinks)
+    expected.check(out)

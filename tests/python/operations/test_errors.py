@@ -149,6 +149,7 @@ ERRORS = {
         ("head_dim", 0, ValueError, "head_dim is 0, expected 1 to 512"),
         ("head_dim", 513, ValueError, "head_dim is 513, expected 1 to 512"),
         ("dtype", "float64", TypeError, "dtype is 'float64', expected float16, bfloat16 or float32"),
+        ("kv_dtype", "float8_e5m2", TypeError, "expected float16, bfloat16, float32 or float8_e4m3fn"),
         ("device", None, ValueError, "device is None"),
     ],
     "merge_state": [

@@ -155,3 +155,30 @@ def test_auto_shares_a_long_prefix_of_many_requests(device):
         table, q_heads=32, kv_heads=32, head_dim=128, dtype="float16", device=device
     ).describe()
     assert description.bytes_read * 1025 * 64 == description.bytes_read_unshared * (1024 + 64)
+
+
+def test_describe_names_the_kernel_and_the_workspace(data, request):
+    step = steps.decode(data)
+    plan = step.plan(share="always", num_splits=2)
+    _, forced, _ = request.node.callspec.params["device"]
+    description = plan.describe()
+    assert description.workspace_bytes == 4 * description.partial_states * 8 * (128 + 1) > 0
+    plan.run(*step.arrays)
+    assert description.kernel == plan.describe().kernel == (forced or description.kernel)
+    assert f"on the {description.kernel} kernel" in str(description)
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.not_on_vulkan
+@pytest.mark.default_kernels
+def test_arrays_that_force_the_slow_kernel_are_named(data):
+    step = steps.decode(data)
+    plan, shifted = step.plan(), data.normal(step.q.numel() + 1)[1:].view_as(step.q).copy_(step.q)
+    planned = plan.describe().kernel
+    with pytest.warns(
+        ck.PerformanceWarning, match=r"^Plan\.run: q is not aligned to 16 bytes.*'general'"
+    ) as caught:
+        step.expect().check(plan.run(shifted, step.k, step.v))
+    assert (plan.describe().kernel, caught[0].filename) == ("general", __file__)
+    plan.run(*step.arrays)
+    assert plan.describe().kernel == planned != "general"

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/families.h"
 #include "cascadekv/errors.h"
+#include "contract/text.h"
 
 namespace cascadekv::cuda {
 namespace {
@@ -69,6 +70,9 @@ class CudaExecutor final : public Executor {
           "the "
           "plan with a capacity, or destroy the graph first");
     }
+    if (const size_t bytes = workspace_bytes(schedule.slots); bytes > card_.memory) {
+      throw MemoryError(text("the step needs a workspace of ", bytes, " bytes, more than the device has"));
+    }
     cudaStream_t stream = is_capturing ? memory_.beside_capture() : native(requested);
 
     const ScheduleSize size = room_.value_or(schedule.size());
@@ -97,7 +101,7 @@ class CudaExecutor final : public Executor {
     was_captured_ = static_cast<bool>(capture);
     // A replay may meet any later schedule, but other runs need room only for this one.
     const int32_t slots = capture ? size_.slots : slots_;
-    const size_t bytes = Partials::floats_for(slots, heads_) * sizeof(float);
+    const size_t bytes = workspace_bytes(slots);
 
     std::shared_ptr<void> borrowed;
     if (bytes > 0 && (allocator != nullptr || !capture)) {
@@ -122,6 +126,10 @@ class CudaExecutor final : public Executor {
   }
 
  private:
+  [[nodiscard]] size_t workspace_bytes(int32_t slots) const {
+    return Partials::floats_for(slots, heads_) * sizeof(float);
+  }
+
   /// With room reserved, no launch parameter depends on the schedule.
   void point_at(const Schedule& schedule, const ScheduleSize& size, const Offsets& offsets) {
     const auto has_one_page = [&](const WorkItem& item) { return item.key_end <= schedule.page_size; };
