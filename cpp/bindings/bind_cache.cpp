@@ -9,6 +9,7 @@ namespace cascadekv::python {
 namespace {
 
 using namespace nb::literals;
+using AnyTuple = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
 
 /// `memory_owner` is None, or the array type of the framework whose allocator is to hold the pool.
 KVCache make_cache(Any layers, Any kv_heads, Any head_dim, Any dtype, Any device, Any page_size,
@@ -58,6 +59,46 @@ nb::object attend(const GivenRunOptions& given, Step& step, Any layer, Any q, An
   });
 }
 
+template <typename Integer>
+nb::object to_numpy(std::vector<Integer> values) {
+  auto owned = std::make_unique<std::vector<Integer>>(std::move(values));
+  const nb::capsule owner(owned.get(),
+                          [](void* held) noexcept { delete static_cast<std::vector<Integer>*>(held); });
+  std::vector<Integer>& kept = *owned.release();
+  return nb::cast(nb::ndarray<nb::numpy, Integer>(kept.data(), {kept.size()}, owner));
+}
+
+AnyTuple hand_over(Step& step) {
+  StepTable table = Context("Step.hand_over").in_core([&] { return step.hand_over(); });
+  return nb::make_tuple(to_numpy(std::move(table.indptr)), to_numpy(std::move(table.indices)),
+                        to_numpy(std::move(table.lengths)), to_numpy(std::move(table.slots)));
+}
+
+/// A DLPack array of a contiguous tensor, which keeps `owner` alive.
+nb::object shared_array(const std::optional<Tensor>& tensor, nb::handle owner) {
+  if (!tensor) return nb::none();
+  const std::vector<std::size_t> shape(tensor->shape.begin(), tensor->shape.begin() + tensor->rank);
+  const DLDataType dtype = to_dlpack(tensor->dtype);
+  const DLDevice device = to_dlpack(tensor->device);
+  return nb::cast(nb::ndarray<nb::array_api>(tensor->data, shape.size(), shape.data(), owner, nullptr,
+                                             {dtype.code, dtype.bits, dtype.lanes}, device.device_type,
+                                             device.device_id));
+}
+
+AnyTuple arrays(const KVCache& cache, Any layer) {
+  const Context context("KVCache.arrays");
+  const std::int64_t index = context.integer("layer", layer);
+  if (cache.device().kind == DeviceKind::vulkan) {
+    throw ValueError(
+        "KVCache.arrays: DLPack cannot name a Vulkan device, expected a cache on the CPU or CUDA");
+  }
+  auto owned = std::make_unique<LayerArrays>(context.in_core([&] { return cache.arrays(index); }));
+  const nb::capsule owner(owned.get(), [](void* held) noexcept { delete static_cast<LayerArrays*>(held); });
+  const LayerArrays& kept = *owned.release();
+  return nb::make_tuple(shared_array(kept.k_pages, owner), shared_array(kept.v_pages, owner),
+                        shared_array(kept.k_scale, owner), shared_array(kept.v_scale, owner));
+}
+
 void bind_sequence(nb::module_& module) {
   const auto copy = [](const Sequence& sequence) {
     return Context("KVCache.fork").in_core([&] { return sequence.fork(); });
@@ -81,6 +122,7 @@ void bind_cache(nb::module_& module) {
   nb::class_<Step> step(module, "Step");
   def_with_run_options(step, "attend", attend, required("layer"), required("q"), required("k"), required("v"),
                        optional("window"), optional("stream"));
+  step.def("hand_over", hand_over);
   nb::class_<PageCounts>(module, "PageCounts")
       .def_ro("used", &PageCounts::used)
       .def_ro("saved", &PageCounts::saved)
@@ -146,6 +188,14 @@ void bind_cache(nb::module_& module) {
           },
           required("sequence"), "tokens"_a)
       .def("forget", [](KVCache& cache) { Context("KVCache.forget").in_core([&] { cache.forget(); }); })
+      .def("arrays", arrays, required("layer"))
+      .def(
+          "pool_moves",
+          [](const KVCache& cache) { return Context("KVCache").in_core([&] { return cache.pool_moves(); }); })
+      .def("is_fitting_scales",
+           [](const KVCache& cache) {
+             return Context("KVCache").in_core([&] { return cache.is_fitting_scales(); });
+           })
       .def("pages",
            [](const KVCache& cache) { return Context("KVCache").in_core([&] { return cache.pages(); }); });
   module.def("make_cache", make_cache, nb::kw_only(), required("layers"), required("kv_heads"),

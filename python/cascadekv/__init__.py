@@ -1,7 +1,7 @@
 """Shared-prefix attention from an ordinary page table, on CPU, CUDA and Vulkan."""
 
 from . import _core, reference, typing
-from ._cache import KVCache, Step
+from ._cache import KVCache, LayerArrays, Step
 from ._core import DeviceError, PerformanceWarning, Sequence
 from ._frameworks.array import Array, empty, to_device
 from ._operations.description import Description, Node
@@ -21,6 +21,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "KVCache",
+    "LayerArrays",
     "Level",
     "Node",
     "PageTable",

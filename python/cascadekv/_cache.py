@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import _core
 from ._core import Sequence
 from ._frameworks import framework_for, memory_owner
 from ._frameworks.tracing import never_traced
-from ._operations.tables import host_int32
+from ._operations.tables import PageTable, host_int32
 from .typing import DeviceLike, DTypeLike, Integers, RunOptions, Scale, StreamLike, Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class LayerArrays(NamedTuple):
+    """One layer of a cache's pool, as DLPack arrays that share its memory and keep it allocated."""
+
+    k_pages: Tensor
+    """`[pages, page_size, kv_heads, dim]`, as is `v_pages`."""
+    v_pages: Tensor
+    k_scale: Tensor | None
+    """For float8: float32 `[kv_heads]`, as is `v_scale`."""
+    v_scale: Tensor | None
 
 
 class KVCache:
@@ -63,6 +75,7 @@ class KVCache:
             v_scale=_host_scale(v_scale),
             memory_owner=memory_owner(device),
         )
+        self._page_size = page_size
 
     @property
     def pages_used(self) -> int:
@@ -83,6 +96,21 @@ class KVCache:
     def pages_allocated(self) -> int:
         """The size of the pool."""
         return self._core.pages().allocated
+
+    @property
+    def pool_moves(self) -> int:
+        """Rises whenever the pool grows or shrinks, which leaves the earlier `arrays` behind."""
+        return self._core.pool_moves()
+
+    @property
+    def is_fitting_scales(self) -> bool:
+        """Whether `attend` may still change a float8 scale. Until then, `arrays` and `hand_over` raise."""
+        return self._core.is_fitting_scales()
+
+    @never_traced
+    def arrays(self, layer: int) -> LayerArrays:
+        """The pages and scales of one layer, for a step that is handed over. Not on Vulkan."""
+        return LayerArrays(*self._core.arrays(layer))
 
     @never_traced
     def create(self, tokens: Integers = ()) -> Sequence:
@@ -118,7 +146,8 @@ class KVCache:
         """
         if not isinstance(sequences, Iterable):
             raise TypeError(f"KVCache.extend: sequences is {sequences!r}, expected a list of sequences")
-        return Step(self._core.extend(list(sequences), host_int32("KVCache.extend: ", "counts", counts)))
+        step = self._core.extend(list(sequences), host_int32("KVCache.extend: ", "counts", counts))
+        return Step(step, self._page_size)
 
     @never_traced
     def reserve(self, pages: int) -> None:
@@ -145,8 +174,9 @@ class Step:
     It lasts until the next `extend`, or until one of its sequences is forked, truncated, freed or remembered.
     """
 
-    def __init__(self, core: _core.Step) -> None:
+    def __init__(self, core: _core.Step, page_size: int) -> None:
         self._core = core
+        self._page_size = page_size
 
     @never_traced
     def attend(
@@ -167,6 +197,19 @@ class Step:
         has one `k_scale` and `v_scale` for all steps, which need not be repeated.
         """
         return self._core.attend(layer, q, k, v, window, stream, **run_options)
+
+    @never_traced
+    def hand_over(self) -> tuple[PageTable, NDArray[np.int64]]:
+        """Leaves the step to a caller that runs `append_kv` and a plan on `KVCache.arrays`, as a graph must.
+
+        The new tokens then count as stored in every layer.
+
+        Returns:
+            A table with a row for each sequence, which is empty if it has no new token, and the slots of
+            the new tokens. Both are on the host.
+        """
+        indptr, indices, lengths, slots = self._core.hand_over()
+        return PageTable(indptr, indices, lengths, self._page_size), slots
 
 
 def _host_scale(scale: Any) -> object:

@@ -37,6 +37,24 @@ struct PageCounts {
   std::int64_t allocated;  ///< The size of the pool.
 };
 
+/// One layer of the pool. The tensors are the cache's own until the pool moves.
+struct LayerArrays {
+  Tensor k_pages;  ///< [pages, page_size, kv_heads, dim]
+  Tensor v_pages;
+  std::optional<Tensor> k_scale;  ///< For float8: float32 [kv_heads].
+  std::optional<Tensor> v_scale;
+  std::vector<std::shared_ptr<void>> memory;  ///< Keeps the tensors' memory allocated.
+};
+
+/// Where a step's tokens lie in the pool, in host memory.
+struct StepTable {
+  /// The fields of a PageTable with a row for each sequence. The row of one with no new token is empty.
+  std::vector<std::int32_t> indptr;
+  std::vector<std::int32_t> indices;
+  std::vector<std::int32_t> lengths;
+  std::vector<std::int64_t> slots;  ///< Of the new tokens, for append_kv.
+};
+
 class CacheState;
 
 /// The tokens of one sequence. Destroying the handle frees them.
@@ -68,6 +86,9 @@ class Step {
   KernelChoice attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
                       const Output& output, std::optional<std::int64_t> window = {},
                       const RunOptions& options = {}, Stream stream = {});
+  /// For a caller that runs append_kv and a plan on KVCache::arrays, as a CUDA graph must. The new tokens
+  /// then count as stored in every layer.
+  StepTable hand_over();
 
  private:
   friend class CacheState;
@@ -101,6 +122,13 @@ class KVCache {
   void remember(const Sequence& sequence, std::span<const std::int32_t> tokens);
   /// Empties that index, as is due when the model changes.
   void forget();
+
+  /// Throws ValueError while float8 scales are being fitted.
+  [[nodiscard]] LayerArrays arrays(std::int64_t layer) const;
+  /// Rises whenever the pool is allocated, grows or shrinks, which leaves the earlier `arrays` behind.
+  [[nodiscard]] std::int64_t pool_moves() const;
+  /// Whether `attend` may still change a float8 scale.
+  [[nodiscard]] bool is_fitting_scales() const;
 
   [[nodiscard]] PageCounts pages() const;
   [[nodiscard]] Device device() const;

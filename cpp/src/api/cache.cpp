@@ -30,6 +30,11 @@ KernelChoice Step::attend(std::int64_t layer, const Tensor& q, const Tensor& k, 
   return cache_->attend(*body_, layer, q, k, v, output, window, options, stream);
 }
 
+StepTable Step::hand_over() {
+  const auto turn = cache_->enter();
+  return cache_->hand_over(*body_);
+}
+
 KVCache::KVCache(const CacheOptions& options, Device device)
     : state_(std::make_shared<CacheState>(Call("KVCache", resolve_for("KVCache", device), "the cache"),
                                           options)) {}
@@ -77,6 +82,21 @@ void KVCache::remember(const Sequence& sequence, std::span<const std::int32_t> t
 void KVCache::forget() {
   const auto turn = state_->enter();
   state_->forget();
+}
+
+LayerArrays KVCache::arrays(std::int64_t layer) const {
+  const auto turn = state_->enter();
+  return state_->arrays(layer);
+}
+
+std::int64_t KVCache::pool_moves() const {
+  const auto turn = state_->enter();
+  return state_->pool().moves();
+}
+
+bool KVCache::is_fitting_scales() const {
+  const auto turn = state_->enter();
+  return state_->is_fitting_scales();
 }
 
 PageCounts KVCache::pages() const {

@@ -56,7 +56,7 @@ struct Step::Body {
   std::vector<bool> unreadable;  ///< By layer: one of the sequences has a gap.
   const char* ended_by = nullptr;
 
-  // The first `attend` fills these in.
+  // The first `attend` or `hand_over` fills these in.
   bool is_listed = false;
   std::vector<int32_t> lengths;
   std::vector<int64_t> slots;
@@ -87,6 +87,9 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   KernelChoice attend(Step::Body& step, int64_t layer_index, const Tensor& q, const Tensor& k,
                       const Tensor& v, const Output& output, std::optional<int64_t> window,
                       const RunOptions& options, Stream stream);
+  StepTable hand_over(Step::Body& step);
+  [[nodiscard]] LayerArrays arrays(int64_t layer_index) const;
+  [[nodiscard]] bool is_fitting_scales() const;
 
  private:
   /// One plan serves all layers with the same query heads and window, step after step.
@@ -103,6 +106,7 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   void make_room(const Call& call, int64_t pages);
   void shrink_if_sparse(int64_t pages_wanted = 0);
 
+  void check_scales_are_fixed(const Call& call) const;
   void list_step(Step::Body& step);
   LoadedPlan& plan_for(const Call& call, Step::Body& step, const Heads& heads, std::optional<int64_t> window,
                        Stream stream);

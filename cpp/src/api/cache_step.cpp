@@ -1,4 +1,5 @@
 // One layer of a forward pass over a cache: storing the new keys and values, and attending.
+#include <algorithm>
 #include <limits>
 
 #include "api/append.h"
@@ -21,6 +22,18 @@ KernelChoice ordered_with_pool(Device device, Stream stream, Work work) {
   } catch (...) {
     order_streams(device, stream, {});
     throw;
+  }
+}
+
+void check_is_live(const Call& call, const auto& step) {
+  if (step.ended_by != nullptr)
+    call.fail("the step is stale after ", step.ended_by, "; use a new one from extend");
+}
+
+void check_is_readable(const Call& call, const auto& step, int32_t layer) {
+  if (step.unreadable[layer]) {
+    call.fail("a sequence has tokens that an earlier step never stored in layer ", layer,
+              "; truncate it to its length before that step");
   }
 }
 
@@ -71,17 +84,13 @@ KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Ten
                                 const Tensor& v, const Output& output, std::optional<int64_t> window,
                                 const RunOptions& options, Stream stream) {
   Call call = this->call("Step.attend");
-  if (step.ended_by != nullptr)
-    call.fail("the step is stale after ", step.ended_by, "; use a new one from extend");
+  check_is_live(call, step);
   if (backend_.is_capturing(stream)) {
     call.fail(
         "a step cannot be captured in a CUDA graph; capture append_kv and a plan with a capacity instead");
   }
   const int32_t layer = call.within("layer", layer_index, 0, layers_ - 1);
-  if (step.unreadable[layer]) {
-    call.fail("a sequence has tokens that an earlier step never stored in layer ", layer,
-              "; truncate it to its length before that step");
-  }
+  check_is_readable(call, step, layer);
   if (options.layout != Layout::nhd) call.fail("layout is given, but a cache has its own");
 
   const CacheView& format = pool_.format();
@@ -127,6 +136,50 @@ KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Ten
   staging.finish();
   step.unstored[layer] = false;
   return kernel;
+}
+
+bool CacheState::is_fitting_scales() const {
+  return k_scales_ && v_scales_ && (k_scales_->is_fitting() || v_scales_->is_fitting());
+}
+
+void CacheState::check_scales_are_fixed(const Call& call) const {
+  if (is_fitting_scales()) {
+    call.fail(
+        "the float8 scales are still being fitted; use attend until they are, or give the cache scales");
+  }
+}
+
+StepTable CacheState::hand_over(Step::Body& step) {
+  const Call call = this->call("Step.hand_over");
+  check_is_live(call, step);
+  check_scales_are_fixed(call);
+  for (int32_t layer = 0; layer < layers_; ++layer) check_is_readable(call, step, layer);
+  if (!step.is_listed) list_step(step);
+  StepTable table{page_lists_.indptr, page_lists_.indices, step.lengths, step.slots};
+  std::fill(step.unstored.begin(), step.unstored.end(), false);
+  return table;
+}
+
+LayerArrays CacheState::arrays(int64_t layer_index) const {
+  const Call call = this->call("KVCache.arrays");
+  const int32_t layer = call.within("layer", layer_index, 0, layers_ - 1);
+  check_scales_are_fixed(call);
+  const CacheView view = pool_.layer(layer);
+  const auto pages = [&](void* data, int64_t dim) {
+    return Tensor::contiguous(data, view.dtype, {view.pages, view.page_size, view.kv_heads, dim}, device_);
+  };
+  LayerArrays arrays{
+      pages(view.k.data, view.qk_dim), pages(view.v.data, view.v_dim), {}, {}, pool_.memory(layer)};
+  if (k_scales_ && v_scales_) {
+    const auto scale = [&](const Float8Scales& scales) {
+      arrays.memory.push_back(scales.memory());
+      float* first = static_cast<float*>(scales.memory().get()) + int64_t{layer} * view.kv_heads;
+      return Tensor::contiguous(first, DType::float32, {view.kv_heads}, device_);
+    };
+    arrays.k_scale = scale(*k_scales_);
+    arrays.v_scale = scale(*v_scales_);
+  }
+  return arrays;
 }
 
 }  // namespace cascadekv

@@ -181,6 +181,10 @@ void Float8Scales::fit(int32_t layer, const Tensor& new_tokens, const Tensor& st
   if (std::ranges::min(scales) > kSmallestFittedScale) state.tokens_to_fit -= new_tokens.shape[0];
 }
 
+bool Float8Scales::is_fitting() const {
+  return std::ranges::any_of(layers_, [](const Layer& layer) { return layer.tokens_to_fit > 0; });
+}
+
 HeadScales Float8Scales::view(int32_t layer) const {
   return {.each = static_cast<const float*>(on_device_.get()) + int64_t{layer} * kv_heads_, .stride = 1};
 }

@@ -26,7 +26,11 @@ class Float8Scales {
   /// dim], and requantizes what is `stored`, a contiguous float8 array of that form. Only then does it wait.
   void fit(int32_t layer, const Tensor& new_tokens, const Tensor& stored);
 
+  [[nodiscard]] bool is_fitting() const;
+
   [[nodiscard]] HeadScales view(int32_t layer) const;
+  /// float32 [layers, kv_heads]
+  [[nodiscard]] const std::shared_ptr<void>& memory() const { return on_device_; }
 
  private:
   struct Layer {

@@ -29,6 +29,10 @@ CacheView Pool::layer(int32_t layer) const {
   return view;
 }
 
+std::vector<std::shared_ptr<void>> Pool::memory(int32_t layer) const {
+  return {arrays_[2 * layer], arrays_[2 * layer + 1]};
+}
+
 int64_t Pool::page_bytes(size_t array) const {
   return (array % 2 == 0 ? format_.k : format_.v).page_stride * size_of(format_.dtype);
 }
@@ -49,6 +53,7 @@ void Pool::move_array(size_t array, int32_t pages, int32_t kept) {
 
 void Pool::resize(int32_t pages, int32_t kept) {
   const int32_t old_pages = this->pages();
+  ++moves_;
   // Whatever fails, every array has at least this many pages.
   format_.pages = std::min(pages, old_pages);
   size_t moved = 0;

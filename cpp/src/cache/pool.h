@@ -20,6 +20,10 @@ class Pool {
   [[nodiscard]] int32_t pages() const { return static_cast<int32_t>(format_.pages); }
   [[nodiscard]] const CacheView& format() const { return format_; }
   [[nodiscard]] CacheView layer(int32_t layer) const;
+  /// The allocations of a layer's K and V.
+  [[nodiscard]] std::vector<std::shared_ptr<void>> memory(int32_t layer) const;
+  /// Counts the calls of `resize`, failed ones too.
+  [[nodiscard]] int64_t moves() const { return moves_; }
 
   /// Keeps the contents of the first `kept` pages. It moves one array at a time, so the peak is the larger
   /// pool and one more array. If growing throws, the arrays that had moved go back to their old size.
@@ -36,6 +40,7 @@ class Pool {
   std::shared_ptr<Allocator> allocator_;
   CacheView format_;
   std::vector<std::shared_ptr<void>> arrays_;  // K and V of each layer in turn.
+  int64_t moves_ = 0;
 };
 
 }  // namespace cascadekv::cache
