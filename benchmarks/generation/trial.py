@@ -25,6 +25,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131072,
         "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
     },
+    "qwen-1.5b-shape": {
+        "vocab_size": 151936,
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 131072,
+    },
     "tiny": {
         "vocab_size": 256,
         "hidden_size": 128,
@@ -85,7 +94,7 @@ def config_of(name: str) -> Any:
 def run(case: Case, recipe: str) -> Timing:
     if case.device != "cpu":
         _release_earlier_trials()
-    model = _load(case)
+    model = load(case.model, case.dtype, case.device)
     generator = torch.Generator().manual_seed(0)
     prompt = torch.randint(model.config.vocab_size, (1, case.prompt_tokens), generator=generator)
     prompt = prompt.to(case.device)
@@ -123,15 +132,15 @@ def _release_earlier_trials() -> None:
     torch.cuda.empty_cache()
 
 
-def _load(case: Case) -> Any:
+def load(name: str, dtype: str, device: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    options = {"dtype": getattr(torch, case.dtype), "attn_implementation": "sdpa"}
-    if case.model not in SHAPES:
-        return transformers.AutoModelForCausalLM.from_pretrained(case.model, **options).to(case.device)
-    with torch.device(case.device):
-        return transformers.AutoModelForCausalLM.from_config(config_of(case.model), **options).eval()
+    options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
+    if name not in SHAPES:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **options).to(device)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config_of(name), **options).eval()
 
 
 def _peak_rss() -> int:

@@ -11,8 +11,10 @@ except ImportError as error:
         "cascadekv.hf needs torch and transformers, which the package's hf extra installs"
     ) from error
 
+from ._batching import Completion
 from ._document import Document, prefill
 from ._generate import generate
+from ._sampler import Sampler
 from ._verify import verify
 
-__all__ = ["Document", "generate", "prefill", "verify"]
+__all__ = ["Completion", "Document", "Sampler", "generate", "prefill", "verify"]

@@ -14,11 +14,13 @@ import transformers
 
 from cascadekv import Sequence
 
+from . import _capture
 from ._forward import without_gradients
+from ._graphs import GraphsOfOneCall
 from ._internals import redirect_calls
 from ._model import Model
 from ._options import Options
-from ._runner import Runner
+from ._runner import PAGE_SIZE, Runner
 
 #: Inputs of a forward pass that the runner supplies itself, or has no use for.
 _REPLACED_INPUTS = {
@@ -29,6 +31,10 @@ _REPLACED_INPUTS = {
     "tokenizer",
     "use_cache",
 }
+#: Fewer steps than this would not repay a capture.
+_FEWEST_STEPS_TO_CAPTURE = 8
+#: A captured call grows the pool by this many tokens a row at a time.
+_TOKENS_AHEAD = 256
 
 
 def decode(
@@ -47,7 +53,7 @@ def decode(
     """
     model, width = runner.model, input_ids.shape[1]
     _check_lengths(model, width, width + options.fewest_new_tokens(width) - 1)
-    batch, stand_in = _Batch(runner, prefill, width), _stand_in(model)
+    batch, stand_in = _Batch(runner, prefill, width, options), _stand_in(model)
     redirect_calls(stand_in, batch.forward)
     mask = mask.to(input_ids.device, torch.long)
     inputs = {"input_ids": input_ids, "attention_mask": mask, model.cache_argument: batch}
@@ -81,14 +87,20 @@ class _Columns(transformers.Cache):  # type: ignore[misc]
 
 
 class _Batch(_Columns):
-    """The cache that `generate` sees, with a sequence for each of its rows."""
+    """The cache that `generate` sees, with a sequence for each of its rows that has not ended."""
 
-    def __init__(self, runner: Runner, prefill: Callable[[], list[Sequence]], width: int) -> None:
+    def __init__(
+        self, runner: Runner, prefill: Callable[[], list[Sequence]], width: int, options: Options
+    ) -> None:
         super().__init__(runner.model)
         self._runner = runner
         self._prefill = prefill
         self._width = width
+        self._steps = options.most_new_tokens(width)
+        self._leaving_tokens = set(options.leaving_tokens())
         self._rows: list[Sequence] = []
+        #: Where those rows are in `generate`'s batch.
+        self._places: list[int] = []
 
     def forward(self, *, input_ids: torch.Tensor, position_ids: Any = None, **others: Any) -> Any:
         """Takes the whole prompt at first, and then one token for each row."""
@@ -108,8 +120,12 @@ class _Batch(_Columns):
             # `generate` repeats each row for its samples or beams.
             copies = len(input_ids) // len(self._rows)
             self._rows = [fork for row in self._rows for fork in self._runner.cache.fork(row, copies)]
+            self._places = list(range(len(self._rows)))
+            self._use_graphs()
+        elif self._leaving_tokens:
+            self._drop_ended_rows(input_ids[:, -1].tolist())
         self._check_positions(position_ids)
-        output = self._runner.decode(self._rows, input_ids[:, -1:])
+        output = self._decode(input_ids[:, -1:])
         self.columns = columns
         output[model.cache_argument] = self
         return output
@@ -119,8 +135,35 @@ class _Batch(_Columns):
 
     def free(self) -> None:
         """Dropped sequences would free their pages too, but only `free` lets the pool shrink."""
+        graphs, self._runner.graphs = self._runner.graphs, None
+        if graphs is not None:
+            graphs.drop()
         while self._rows:
             self._runner.cache.free(self._rows.pop())
+
+    def _use_graphs(self) -> None:
+        runner, recorder = self._runner, _capture.recorder_for(self.model.device)
+        if recorder is not None and self._steps >= _FEWEST_STEPS_TO_CAPTURE:
+            pages = min(self._steps, _TOKENS_AHEAD) // PAGE_SIZE + 3  # Two partly filled, and one to spare.
+            runner.graphs = GraphsOfOneCall(
+                recorder, runner.cache, runner.dtype, len(self._rows), pages_ahead=pages
+            )
+
+    def _drop_ended_rows(self, tokens: list[int]) -> None:
+        kept = [
+            index for index, place in enumerate(self._places) if tokens[place] not in self._leaving_tokens
+        ]
+        if kept:  # `generate` may run a step before it learns that all have ended.
+            self._rows, self._places = [self._rows[i] for i in kept], [self._places[i] for i in kept]
+
+    def _decode(self, input_ids: torch.Tensor) -> Any:
+        if len(self._rows) == len(input_ids):
+            return self._runner.decode(self._rows, input_ids)
+        places = torch.tensor(self._places, device=self.model.device)
+        output = self._runner.decode(self._rows, input_ids.to(places.device)[places])
+        # `generate` draws a token for a row that has ended, and then pads over it.
+        logits = output.logits.new_zeros(len(input_ids), *output.logits.shape[1:])
+        return type(output)(logits=logits.index_copy_(0, places, output.logits))
 
     def _check_positions(self, position_ids: torch.Tensor | None) -> None:
         """The runner numbers each row's tokens from 0, which must be what the model expects."""
@@ -129,7 +172,10 @@ class _Batch(_Columns):
             if not self.model.ropes:
                 raise self.model.refusal("its generate discards position_ids, so its positions count padding")
             return
-        if not (position_ids[..., -1].cpu() == self._runner.lengths(self._rows)).all():
+        positions = position_ids[..., -1].cpu()
+        if positions.shape[-1] > 1:  # Otherwise one position stands for all rows.
+            positions = positions[..., self._places]
+        if not (positions == self._runner.lengths(self._rows)).all():
             raise self.model.refusal("its generate does not number each row's tokens from 0")
 
 

@@ -18,6 +18,8 @@ from ._model import Model
 from ._runner import Runner
 from ._wrappers import adapter_state
 
+WEIGHTS_CHANGED = "the model's weights changed or moved"
+
 _PROBE_TOKENS = 8
 #: The relative L2 difference that another order of summation can cause in a layer's keys and values.
 _ROUNDING = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -43,13 +45,13 @@ class Fingerprint:
     def change(self, model: Model) -> str | None:
         """What has changed since, or None."""
         if (model.device, model.module.dtype) != self._placement:
-            return "the model's weights changed or moved"
+            return WEIGHTS_CHANGED
         if adapter_state(model.module) != self._adapters:
             return "the model's adapters changed"
         # The probe goes first, because a forward pass resets the buffers of a rescaled rotary embedding.
         probed = self._probe(model)
         if _checksums(model) != self._checksums:
-            return "the model's weights changed or moved"
+            return WEIGHTS_CHANGED
         if probed.dtype != self._probed.dtype:
             return f"autocast changed the model's attention from {self._probed.dtype} to {probed.dtype}"
         if probed.equals(self._probed):

@@ -20,7 +20,7 @@ from ._model import Model
 #: Takes the arguments of `Step.attend`, and returns the output `[rows, heads, dim]`.
 Attend = Callable[..., torch.Tensor]
 
-_NAME = "cascadekv"
+ATTENTION_NAME = "cascadekv"
 #: Arguments that reach the attention function and have no bearing on its result.
 _IGNORED = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 _USES_LENGTH = "it takes positions from the cache's length, not from position_ids"
@@ -41,7 +41,7 @@ def forward(model: Model, attend: Attend, input_ids: torch.Tensor, position_ids:
         return model.module(**inputs, use_cache=True, return_dict=True)
 
     try:
-        output = run_model(model, _NAME, run)
+        output = run_model(model, ATTENTION_NAME, run)
     except (AttributeError, TypeError) as error:  # Python names the type that was used as what it is not.
         if MaskDescription.__name__ in str(error):
             raise model.refusal("it computes with its attention mask") from error
@@ -103,6 +103,8 @@ class _PassCache(transformers.Cache):  # type: ignore[misc]
         return _NoLength(), _NoLength()
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Reading the layer's index would compile each layer apart.
+            return keys, values
         model = self.model
         if self._pending is not None or layer_idx != self.next_layer or layer_idx >= model.layers:
             raise model.refusal(
@@ -143,6 +145,27 @@ def _as_rows(states: torch.Tensor) -> torch.Tensor:
     return rows if rows.stride(-1) == 1 else rows.contiguous()
 
 
+@torch.library.custom_op("cascadekv_hf::attend", mutates_args=())
+def _attend_compiled(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """The attention of a compiled layer. The other checks are left to an eager pass of the same model."""
+    cache = _current.get()
+    cache.update(k, v, cache.next_layer)
+    return cache.attend(q, k, v, window, scale=scale, softcap=softcap, sinks=sinks)
+
+
+@_attend_compiled.register_fake
+def _(q: torch.Tensor, *_: Any) -> torch.Tensor:
+    return q.new_empty(q.transpose(1, 2).shape)
+
+
 def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -158,9 +181,15 @@ def _attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
+    if torch.compiler.is_dynamo_compiling() and isinstance(attention_mask, MaskDescription):
+        dtype = autocast_dtype(query.device) or query.dtype
+        states = query.to(dtype), key.to(dtype), value.to(dtype)
+        return _attend_compiled(*states, attention_mask.window, scaling, softcap, s_aux), None
     cache = _current.get(None)
     if cache is None:
-        raise RuntimeError(f"the attention implementation {_NAME!r} runs only inside a call of cascadekv.hf")
+        raise RuntimeError(
+            f"the attention implementation {ATTENTION_NAME!r} runs only inside a call of cascadekv.hf"
+        )
     refusal, mask = cache.model.refusal, attention_mask
     if not isinstance(mask, MaskDescription) or not mask.is_supported or is_causal is False:
         raise refusal("its attention mask is neither causal nor a causal sliding window")
@@ -176,5 +205,5 @@ def _attention(
     return cache.attend(query, key, value, mask.window, scale=scaling, softcap=softcap, sinks=sinks), None
 
 
-transformers.AttentionInterface.register(_NAME, _attention)
-transformers.AttentionMaskInterface.register(_NAME, describe_mask)
+transformers.AttentionInterface.register(ATTENTION_NAME, _attention)
+transformers.AttentionMaskInterface.register(ATTENTION_NAME, describe_mask)

@@ -1,20 +1,29 @@
-"""Every use of a private name of torch or transformers. `test_hf_internals.py` has a test for each."""
+"""Every use of a private name of torch or transformers. `test_hf_internals.py` has a test for each.
 
+That of `abandon_capture` is in `test_hf_graphs.py`.
+"""
+
+import contextlib
 import contextvars
+import copy
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, exc
 
 Result = TypeVar("Result")
+
+#: What a function that is compiled with `fullgraph=True` raises if it cannot be.
+COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 
 #: A configuration, and the attention implementation that it names in this context.
 _attention = contextvars.ContextVar[tuple[Any, str] | None]("cascadekv.hf attention", default=None)
 _stock_property = transformers.PreTrainedConfig._attn_implementation
 _stance_lock = threading.RLock()
+_abandoned_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 def _attention_implementation(config: Any) -> Any:
@@ -34,6 +43,42 @@ def run_with_attention(config: Any, name: str, function: Callable[[], Result]) -
     context = contextvars.copy_context()
     context.run(_attention.set, (config, name))
     return context.run(function)
+
+
+def config_with_attention(config: Any, name: str) -> Any:
+    """A copy whose layers use the attention `name`, also in compiled code."""
+    twin = copy.copy(config)
+    twin._attn_implementation_internal = name
+    return twin
+
+
+def copy_modules(module: torch.nn.Module) -> Any:
+    """A copy of every module in the tree. Each shares its tables of parameters and buffers."""
+    twin = object.__new__(type(module))
+    children = {name: None if one is None else copy_modules(one) for name, one in module._modules.items()}
+    vars(twin).update(vars(module), _modules=children)
+    return twin
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    registry = torch.nn.modules.module
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """Ends the capture on the current stream, whatever state it is in."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # CUDA has spoiled the capture. torch may then go on allocating for it, and referring to `graph`.
+        _abandoned_graphs.append(graph)
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
 
 
 def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:

@@ -49,6 +49,10 @@ class Model:
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"{self.call}: {type(self.module).__name__} is not supported: {cause}")
 
+    def check_attends_in(self, dtype: torch.dtype, layer: int, q: torch.Tensor) -> None:
+        if q.dtype != dtype:
+            raise self.refusal(f"layer {layer} attends in {q.dtype}, expected {dtype}")
+
     def check_length(self, tokens: int) -> None:
         """Refuses a length at which a key would depend on the longest row of its batch."""
         for rope in self.ropes:

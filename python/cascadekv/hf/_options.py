@@ -9,6 +9,14 @@ import transformers
 from ._forward import run_model
 from ._model import Model
 
+#: Greedy decoding of one sequence with no early end, whatever the model's generation config says.
+GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "eos_token_id": None,
+    "stop_strings": None,
+}
 #: Arguments of `generate` that are not fields of a GenerationConfig.
 _ARGUMENTS = {
     "generation_config",
@@ -91,8 +99,8 @@ class Options:
     def token_ids(self, name: str) -> list[int]:
         return [] if self[name] is None else torch.as_tensor(self[name], device="cpu").flatten().tolist()
 
-    def fewest_new_tokens(self, width: int) -> int:
-        """How many steps are sure to run after a prompt of `width` columns, whatever the model emits."""
+    def most_new_tokens(self, width: int) -> int:
+        """How many steps may run after a prompt of `width` columns."""
         if self["max_new_tokens"] is not None:
             most = self["max_new_tokens"]
         elif self["max_length"] is not None:
@@ -100,11 +108,22 @@ class Options:
         else:
             positions = getattr(self._model.module.config, "max_position_embeddings", None)
             most = min(_DEFAULT_NEW_TOKENS, positions - width) if positions else _DEFAULT_NEW_TOKENS
+        return int(most)
+
+    def fewest_new_tokens(self, width: int) -> int:
+        """How many of those are sure to run, whatever the model emits."""
+        most = self.most_new_tokens(width)
         if self["stopping_criteria"] or self["stop_strings"] or self["max_time"] is not None:
             return 1
         if self.token_ids("eos_token_id"):
             most = min(most, self["min_new_tokens"] or (self["min_length"] or 0) - width)
         return max(1, int(most))
+
+    def leaving_tokens(self) -> list[int]:
+        """The tokens after which nothing looks at a row's logits again."""
+        readers = ("output_scores", "output_logits", "logits_processor", "stopping_criteria")
+        is_read = (self["num_beams"] or 1) > 1 or any(self[name] for name in readers)
+        return [] if is_read else self.token_ids("eos_token_id")
 
     def for_generate(self) -> dict[str, Any]:
         """The options with the cache's choices overridden, where any source has set them."""

@@ -27,6 +27,27 @@ def prefill_rows(
     runner: Runner, root: Sequence, rows: list[torch.Tensor], chunk_tokens: int | None = None
 ) -> list[Sequence]:
     """For each row of host tokens, a new sequence that holds `root` and then the row."""
+    return _prefill(runner, [_Node(root, list(range(len(rows))), 0, 0)], rows, chunk_tokens)
+
+
+def prefill_unremembered(runner: Runner, rows: list[torch.Tensor]) -> list[Sequence]:
+    """A sequence for each row. Only what the cache does not remember is computed, and then remembered."""
+    roots: dict[bytes, _Node] = {}
+    for member, row in enumerate(rows):
+        found = runner.cache.create(row)
+        length = runner.cache.length(found)
+        roots.setdefault(row[:length].numpy().tobytes(), _Node(found, [], length, length)).members.append(
+            member
+        )
+    sequences = _prefill(runner, list(roots.values()), rows, None)
+    for sequence, row in zip(sequences, rows, strict=True):
+        runner.cache.remember(sequence, row)
+    return sequences
+
+
+def _prefill(
+    runner: Runner, roots: list[_Node], rows: list[torch.Tensor], chunk_tokens: int | None
+) -> list[Sequence]:
     chunk_tokens = chunk_tokens or _CHUNK_TOKENS[runner.model.device.type]
     finished: dict[int, Sequence] = {}
 
@@ -41,7 +62,7 @@ def prefill_rows(
             end = start + _common_length([rows[member][start:] for member in group])
             yield _Node(runner.fork(parent), group, start, end)
 
-    level = list(children(root, list(range(len(rows))), 0))
+    level = [child for root in roots for child in children(root.sequence, root.members, root.end)]
     try:
         while level:
             # Growing the pool once for the level saves moving it for each chunk.

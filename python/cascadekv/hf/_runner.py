@@ -5,10 +5,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from cascadekv import KVCache, Sequence, Step
-from cascadekv.typing import DTypeLike, Scale
+from cascadekv.typing import DTypeLike, Scale, dtype_name
 
 from ._forward import autocast_dtype, forward
+from ._graphs import Graphs
 from ._model import Model
+from ._transfers import upload
 
 PAGE_SIZE = 16
 
@@ -23,6 +25,8 @@ class Runner:
         self.cache = cache
         #: That of `q`, `k` and `v`.
         self.dtype = dtype
+        #: Without them, every step runs eagerly.
+        self.graphs: Graphs | None = None
 
     @classmethod
     def with_new_cache(
@@ -31,7 +35,9 @@ class Runner:
         kv_dtype: DTypeLike | None = None,
         k_scale: Scale | None = None,
         v_scale: Scale | None = None,
+        pages: int | None = None,
     ) -> AnyRunner:
+        """With `pages`, the pool has that size for good."""
         dtype = attention_dtype(model)
         cache = KVCache(
             layers=model.layers,
@@ -40,11 +46,18 @@ class Runner:
             dtype=dtype,
             device=model.device,
             page_size=PAGE_SIZE,
+            min_pages=pages or 0,
+            max_pages=pages,
             kv_dtype=kv_dtype,
             k_scale=k_scale,
             v_scale=v_scale,
         )
         return cls(model, cache, dtype)
+
+    def suits(self, model: Model) -> bool:
+        """Whether the cache has the place, shape and dtype that `model` needs."""
+        ours, theirs = ((one.device, one.layers, one.kv_heads, one.head_dim) for one in (self.model, model))
+        return ours == theirs and attention_dtype(model) == self.dtype
 
     def fork(self, sequence: Sequence) -> Sequence:
         return self.cache.fork(sequence, 1)[0]
@@ -61,6 +74,8 @@ class Runner:
 
     def decode(self, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
         """Appends one token of `input_ids` `[rows, 1]` to each sequence, and returns the model's output."""
+        if self.graphs is not None and self.graphs.can_decode(self.model, len(sequences)):
+            return self.graphs.decode(self.model, sequences, input_ids)
         positions = self.lengths(sequences)[:, None]
         return self.run(self.cache.extend(sequences, [1] * len(sequences)), input_ids, positions)
 
@@ -68,16 +83,24 @@ class Runner:
         """The forward pass that fills the slots of `step`. Both tensors are `[batch, tokens]`."""
 
         def attend(layer: int, q: torch.Tensor, *others: Any, **options: Any) -> Any:
-            if q.dtype != self.dtype:
-                raise self.model.refusal(f"layer {layer} attends in {q.dtype}, expected {self.dtype}")
+            self.model.check_attends_in(self.dtype, layer, q)
             return self.attend(step, layer, q, *others, **options)
 
         device = self.model.device
-        return forward(self.model, attend, input_ids.to(device), position_ids.to(device))
+        inputs = (upload(x.numpy(), device) if x.is_cpu else x.to(device) for x in (input_ids, position_ids))
+        return forward(self.model, attend, *inputs)
 
     def attend(self, step: Step, *arguments: Any, **options: Any) -> Any:
         """Every attention call of a pass goes through here, where a subclass can watch it."""
         return step.attend(*arguments, **options)
+
+
+def page_bytes(model: Model, dtype: torch.dtype, kv_dtype: DTypeLike | None) -> int:
+    """Of the keys and values of one page, in all layers."""
+    is_float8 = kv_dtype is not None and dtype_name(kv_dtype) == "float8_e4m3fn"
+    return (
+        2 * model.layers * PAGE_SIZE * model.kv_heads * model.head_dim * (1 if is_float8 else dtype.itemsize)
+    )
 
 
 class _FoundDType(Exception):

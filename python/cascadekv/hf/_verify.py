@@ -7,7 +7,7 @@ import torch
 from ._forward import run_model
 from ._generate import generate_with
 from ._model import Model
-from ._options import Options
+from ._options import GREEDY, Options
 from ._runner import Runner
 from ._tokens import left_padded
 
@@ -31,12 +31,8 @@ def verify(model: Any) -> None:
     runner, rows = Runner.with_new_cache(checked), _rows(checked)
     input_ids, mask = left_padded(rows, 0)
     options = {
-        "do_sample": False,
-        "num_beams": 1,
-        "num_return_sequences": 1,
+        **GREEDY,
         "max_new_tokens": _NEW_TOKENS,
-        "eos_token_id": None,
-        "stop_strings": None,
         "return_dict_in_generate": True,
         "output_logits": True,
     }

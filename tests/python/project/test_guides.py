@@ -65,8 +65,19 @@ def test_the_generation_guide(tmp_path):
     assert [len(answer) for answer in page.answers] == [64, 64]
 
 
+def test_the_sampling_guide(tmp_path):
+    models = pytest.importorskip("support.models")
+    prompts = {"prompt_ids": models.tokens(20, 0), "other_prompt_ids": [4]}
+    page = run_page("sampling.md", tmp_path, model=models.shared("llama"), **prompts)
+    assert [len(group) for group in page.groups] == [16, 16]
+    assert (len(page.tokens), len(page.logprobs), page.finish_reason) == (256, 256, "length")
+
+
 def test_the_cache_guide(tmp_path):
-    page = run_page("cache.md", tmp_path)
+    whole = run_page("cache.md", tmp_path)
+    seen = [*range(288), *range(15)]
+    check_numpy(whole.out, ck.reference.attention(whole.q[:15], whole.k[seen], whole.v[seen], causal=True))
+    page = run_page("cache.md", tmp_path, slice(2))
     assert (page.found, page.cache.pages_used, page.cache.pages_cached) == (288, 18, 13)
     seen = [*range(500), 515]
     check_numpy(page.out[-1:], ck.reference.attention(page.q[-1:], page.k[seen], page.v[seen]))

@@ -38,3 +38,20 @@ def test_best_of_n_ranks_its_samples():
 def test_every_document_question_is_answered():
     answers = [line for line in output_of("examples/document_questions.py") if line.startswith("A: ")]
     assert len(set(answers)) == 5
+
+
+@pytest.mark.default_kernels
+def test_the_jobs_benchmark_times_each_way(device):
+    options = ["--models=tiny", "--dtype=float32", "--jobs", "--ways", "generate", "sampler"]
+    lines = output_of("-m", "benchmarks.generation.jobs", "--device", device, *options)
+    rows = [line.split("|") for line in lines[-2:]]
+    assert [row[2].strip() for row in rows] == ["generate", "sampler"]
+    assert all(float(row[3]) > 0 for row in rows)
+
+
+@needs_model
+def test_the_tree_search_lengthens_its_story_each_turn():
+    first, second = output_of("examples/tree_search.py", "--turns", "2", "--branches", "2", "--kept", "1")
+    first, second = (line.partition("  ")[2][1:-1] for line in (first, second))
+    assert second.startswith(first)
+    assert len(second) > len(first) > 0

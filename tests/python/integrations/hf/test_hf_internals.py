@@ -69,3 +69,38 @@ def test_a_tensor_subclass_is_taken_apart():
     a, b = torch.zeros(2), torch.ones(2)
     assert list(map(id, _internals.plain_tensors(TwoTensor(a, b)))) == [id(a), id(b)]
     assert list(map(id, _internals.plain_tensors(a))) == [id(a)]
+
+
+def test_a_copied_configuration_has_its_own_attention():
+    config = models.shared("llama").config
+    assert _internals.config_with_attention(config, "sdpa")._attn_implementation == "sdpa"
+    assert config._attn_implementation == "eager"
+
+
+def test_copied_modules_share_their_parameters_and_nothing_that_is_set():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    twin = _internals.copy_modules(model)
+    model[0].weight = torch.nn.Parameter(torch.ones(1, 1))
+    twin[0].in_features = 2
+    assert twin[0].weight is model[0].weight
+    assert model[0].in_features == 1
+
+
+def test_hooks_are_recognized():
+    module, registry = torch.nn.Identity(), torch.nn.modules.module
+    for register in (module.register_forward_hook, module.register_forward_pre_hook):
+        with register(print):
+            assert _internals.has_hooks(module)
+    for register in (registry.register_module_forward_hook, registry.register_module_forward_pre_hook):
+        with register(print):
+            assert _internals.has_global_hooks()
+    assert not _internals.has_hooks(module)
+    assert not _internals.has_global_hooks()
+
+
+def test_the_errors_of_a_failed_compilation():
+    with pytest.raises(_internals.COMPILE_ERRORS):
+        torch.compile(lambda: torch._dynamo.graph_break(), backend="eager", fullgraph=True)()
+    scaled = torch.compile(lambda x, word: x * len(word), backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=1), pytest.raises(_internals.COMPILE_ERRORS):
+        scaled(scaled(torch.ones(1), "a"), "ab")

@@ -1,0 +1,108 @@
+"""Times whole sampling jobs, from the prompts to the last token, at temperature 1 and with no stop token."""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from cascadekv import hf
+
+from .trial import SHAPES, load
+
+
+class Job(NamedTuple):
+    prompts: int
+    prompt_tokens: int
+    samples: int
+    new_tokens: tuple[int, ...]
+    """Cycled over the prompts."""
+
+
+JOBS = {
+    "best-of-64": Job(1, 4096, 64, (256,)),
+    "long-document": Job(1, 32768, 128, (64,)),
+    "rollouts": Job(16, 1024, 16, (256,)),
+    "agent-rollouts": Job(8, 8192, 32, (32, 256, 96, 48, 160, 64, 384, 24)),
+    "unshared": Job(128, 256, 1, (256,)),
+}
+#: It reaches both prefill and decoding, so its time is what a first call adds: loading and compiling.
+START_UP = Job(2, 200, 12, (4,))
+
+Run = Callable[[torch.Tensor, int, list[int]], list[int]]
+"""From prompts, samples of each and limits for each, to the length of every completion."""
+
+
+def _sampler(model: Any, compile: bool) -> Run:
+    sampler = hf.Sampler(model, compile=compile)
+
+    def run(prompts: torch.Tensor, samples: int, limits: list[int]) -> list[int]:
+        groups = sampler.sample(prompts, samples, max_new_tokens=limits, stop_token_ids=[])
+        return [len(completion.tokens) for group in groups for completion in group]
+
+    return run
+
+
+def _generate(model: Any) -> Run:
+    def run(prompts: torch.Tensor, samples: int, limits: list[int]) -> list[int]:
+        options: dict[str, Any] = {"do_sample": True, "top_k": None, "eos_token_id": None}
+        options.update(num_return_sequences=samples, max_new_tokens=max(limits))
+        ids = hf.generate(model, prompts.to(model.device), **options).cpu()
+        # It has one limit for all rows, so it draws more tokens than the job asks for.
+        return [min(limit, ids.shape[1] - prompts.shape[1]) for limit in limits for _ in range(samples)]
+
+    return run
+
+
+WAYS: dict[str, Callable[[Any], Run]] = {
+    "generate": _generate,
+    "sampler": lambda model: _sampler(model, compile=False),
+    "compiled": lambda model: _sampler(model, compile=True),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation.jobs", description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=["llama-3-8b-shape", "qwen-1.5b-shape"],
+        help=f"Hugging Face names, or random weights: {', '.join(SHAPES)}",
+    )
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--jobs", nargs="*", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--rounds", type=int, default=1, help="each has new prompts, and the fastest counts")
+    arguments = parser.parse_args()
+
+    print(f"{arguments.dtype}, torch {torch.__version__}, transformers {transformers.__version__}, seconds\n")
+    print(f"| model | way | start-up |{''.join(f' {job} |' for job in arguments.jobs)}")
+    print("|---|---|" + "--:|" * (1 + len(arguments.jobs)))
+    for name in arguments.models:
+        model = load(name, arguments.dtype, arguments.device)
+        for way in arguments.ways:
+            run, vocabulary = WAYS[way](model), model.config.vocab_size
+            print(f"| {name} | {way} | {_seconds(run, START_UP, vocabulary):.2f} |", end="", flush=True)
+            for job in arguments.jobs:
+                seconds = min(_seconds(run, JOBS[job], vocabulary) for _ in range(arguments.rounds))
+                print(f" {seconds:.2f} |", end="", flush=True)
+            print()
+            del run  # A sampler sizes its cache by the memory that is free.
+
+
+def _seconds(run: Run, job: Job, vocabulary: int) -> float:
+    prompts = torch.randint(1, vocabulary, (job.prompts, job.prompt_tokens))
+    limits = list(itertools.islice(itertools.cycle(job.new_tokens), job.prompts))
+    start = time.perf_counter()
+    lengths = run(prompts, job.samples, limits)
+    seconds = time.perf_counter() - start
+    if lengths != [limit for limit in limits for _ in range(job.samples)]:
+        raise RuntimeError("some completions are not as long as the job asks")
+    return seconds
+
+
+if __name__ == "__main__":
+    main()

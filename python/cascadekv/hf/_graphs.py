@@ -1,0 +1,230 @@
+"""Decode steps that replay CUDA graphs, in a few batch sizes.
+
+A size's first step runs eagerly, which makes its plans and loads its kernels. The second is captured. From
+then on a step only updates the plans, uploads its inputs and replays.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.dlpack import from_dlpack
+
+import cascadekv
+from cascadekv import Capacity, KVCache, PageTable, Plan, Sequence
+
+from . import _capture
+from ._forward import forward
+from ._model import Model
+from ._python_state import PythonState, WatchedState, foreign_code, warn_once
+from ._transfers import upload
+
+#: Batch sizes are the powers of two between these two, and then the multiples of the second.
+_SMALLEST_SIZE, _SIZE_STEP = 8, 64
+#: A model that changes in this many steps in a row would never be replayed.
+_MOST_CHANGES = 3
+#: A capture takes about as long as a smaller size saves in this many steps.
+_STEPS_TO_REPAY = 32
+#: The pages that each row may add before the plans have to be made again, beyond doubling its length.
+_SPARE_PAGES = 256
+
+
+class Graphs:
+    """The captured steps of one model on one cache. The model must not change between calls of `refresh`."""
+
+    def __init__(self, recorder: _capture.Recorder, cache: KVCache, dtype: torch.dtype, rows: int) -> None:
+        self._recorder = recorder
+        self._cache = cache
+        self._dtype = dtype
+        self._max_rows = rows
+        self._state: PythonState | None = None
+        self._changes = 0
+        #: Why the model, in that state, cannot be captured.
+        self._obstacle: str | None = None
+        self._sizes: dict[int, _Size] = {}
+        self._layers: list[list[Any]] = []
+        self._pool_moves = cache.pool_moves
+
+    def refresh(self, model: Model) -> bool:
+        """Drops the graphs if the model's Python state has changed, and returns whether it has."""
+        if self._state is not None and self._state.describes(model):
+            return False
+        self.drop()
+        self._state, self._obstacle = self._read_state(model), self._find_obstacle(model)
+        return True
+
+    def drop(self) -> None:
+        """Lets go of the graphs, and of the pool's memory."""
+        if self._sizes:
+            self._recorder.start_over()
+        self._sizes, self._layers = {}, []
+
+    def can_decode(self, model: Model, rows: int) -> bool:
+        if self._cache.is_fitting_scales:
+            return False
+        known = self._sizes.get(self._size_for(rows))
+        if self._obstacle is None and (known is None or known.replay is None):
+            self._changes = self._changes + 1 if self.refresh(model) else 0
+            if self._changes > _MOST_CHANGES:
+                self._obstacle, self._changes = "its attributes change from step to step", 0
+        if self._obstacle is not None:
+            self.drop()
+            warn_once(model, "CUDA graphs", self._obstacle)
+        return self._obstacle is None
+
+    def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
+        """As `Runner.decode`. The output holds only the logits, which last until the next step."""
+        rows = len(sequences)
+        table, slots = self._cache.extend(sequences, np.ones(rows, np.int32)).hand_over()
+        with self._recorder.after_page_copies():
+            size = self._size_with_room(model, rows, len(table.indices))
+            size.load(table, slots, input_ids)
+            output = self._run(model, size)
+        return type(output)(logits=output.logits[:rows])
+
+    def _run(self, model: Model, size: "_Size") -> Any:
+        if size.replay is None and size.has_run:
+            try:
+                size.replay = self._recorder.record(lambda: size.run(model))
+            except Exception as error:  # If the cause is not the capture, the eager pass raises it again.
+                cause = str(error).partition("\n")[0]
+                self._obstacle = f"its forward cannot be captured ({cause})"
+                warn_once(model, "CUDA graphs", self._obstacle)
+        return size.run(model) if size.replay is None else size.replay()
+
+    def _size_with_room(self, model: Model, rows: int, entries: int) -> "_Size":
+        count = self._size_for(rows)
+        known = self._sizes.get(count)
+        if self._cache.pool_moves != self._pool_moves or (known and entries > known.capacity.table_entries):
+            self.drop()
+            self._pool_moves = self._cache.pool_moves
+        if not self._layers:
+            self._layers = [
+                [None if array is None else from_dlpack(array) for array in self._cache.arrays(layer)]
+                for layer in range(model.layers)
+            ]
+        if count not in self._sizes:
+            capacity = Capacity(count, count, (2 * entries // rows + _SPARE_PAGES) * count)
+            self._sizes[count] = _Size(capacity, self._layers, self._dtype, model.device)
+        return self._sizes[count]
+
+    def _size_for(self, rows: int) -> int:
+        size = max(_SMALLEST_SIZE, 1 << (rows - 1).bit_length())
+        return min(self._max_rows, size if size <= _SIZE_STEP else rows + -rows % _SIZE_STEP)
+
+    def _read_state(self, model: Model) -> PythonState:
+        return PythonState(model)
+
+    def _find_obstacle(self, model: Model) -> str | None:
+        return foreign_code(model)
+
+
+class GraphsOfOneCall(Graphs):
+    """For one `generate`, whose pool grows and whose callbacks may change the model between two steps."""
+
+    def __init__(self, *arguments: Any, pages_ahead: int) -> None:
+        super().__init__(*arguments)
+        self._pages_ahead = pages_ahead
+        self._steps_by_size = Counter[int]()
+
+    def can_decode(self, model: Model, rows: int) -> bool:
+        self._steps_by_size[super()._size_for(rows)] += 1
+        return super().can_decode(model, rows)
+
+    def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
+        # Each move of the pool costs a capture, and the graphs would keep the old pool beside the new.
+        cache = self._cache
+        if not self._sizes or cache.pages_used + len(sequences) > cache.pages_allocated:
+            self.drop()
+            with contextlib.suppress(MemoryError):
+                cache.reserve(len(sequences) * self._pages_ahead)
+        return super().decode(model, sequences, input_ids)
+
+    def _run(self, model: Model, size: "_Size") -> Any:
+        is_replay = size.replay is not None
+        output = super()._run(model, size)
+        # The check runs while the device works. A second pass writes over the keys of the first.
+        return size.run(model) if is_replay and self.refresh(model) else output
+
+    def _size_for(self, rows: int) -> int:
+        wanted = super()._size_for(rows)
+        larger = [count for count in self._sizes if count >= wanted]
+        return min(larger) if larger and self._steps_by_size[wanted] <= _STEPS_TO_REPAY else wanted
+
+    def _read_state(self, model: Model) -> PythonState:
+        return WatchedState(model)
+
+    def _find_obstacle(self, model: Model) -> str | None:
+        if any(not (one.daemon or one is threading.current_thread()) for one in threading.enumerate()):
+            return "the program has other threads, whose calls to the GPU could fail during a capture"
+        return foreign_code(model)
+
+
+class _Size:
+    """The inputs, plans and graph of one batch size. A graph holds its plans to its own number of rows."""
+
+    def __init__(
+        self, capacity: Capacity, layers: list[list[Any]], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.capacity = capacity
+        self.has_run = False
+        self.replay: Callable[[], Any] | None = None
+        self._layers = layers
+        self._dtype = dtype
+        self._input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=device)
+        self._positions_and_slots = torch.zeros(2, capacity.rows, dtype=torch.long, device=device)
+        self._plans: dict[tuple[int, int | None], Plan] = {}
+
+    def load(self, table: PageTable, slots: NDArray[np.int64], input_ids: torch.Tensor) -> None:
+        rows = len(slots)
+        self._table = table
+        for plan in self._plans.values():
+            plan.update(table)
+        host = np.repeat(
+            np.array([[0], [-1]], np.int64), self.capacity.rows, 1
+        )  # A spare row stores nothing.
+        host[:, :rows] = table.lengths - 1, slots
+        self._positions_and_slots.copy_(upload(host, self._input_ids.device))
+        self._input_ids[:rows] = input_ids
+
+    def run(self, model: Model) -> Any:
+        def attend(layer: int, q: torch.Tensor, *others: Any, **options: Any) -> Any:
+            model.check_attends_in(self._dtype, layer, q)
+            return self._attend(layer, q, *others, **options)
+
+        output = forward(model, attend, self._input_ids, self._positions_and_slots[0, :, None])
+        self.has_run = True
+        return output
+
+    def _attend(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        window: int | None,
+        **options: Any,
+    ) -> Any:
+        k_pages, v_pages, k_scale, v_scale = self._layers[layer]
+        if (key := (q.shape[1], window)) not in self._plans:
+            self._plans[key] = cascadekv.plan(
+                self._table,
+                q_heads=q.shape[1],
+                kv_heads=k.shape[1],
+                head_dim=k.shape[2],
+                dtype=q.dtype,
+                device=q.device,
+                kv_dtype=k_pages.dtype,
+                causal=True,
+                window=window,
+                capacity=self.capacity,
+            )
+        out = q.new_zeros(q.shape)  # Spare rows are not written, and the model computes with them.
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
+        cascadekv.append_kv(k_pages, v_pages, k, v, self._positions_and_slots[1], **scales)
+        return self._plans[key].run(q, k_pages, v_pages, out=out, **scales, **options)
