@@ -64,7 +64,7 @@ class Context : public Scalars {
   /// Calls the core without the GIL. If the device is full, it tries again once the frameworks have returned
   /// their cached memory. Errors that cannot know their call, such as a driver's, get its name.
   template <typename Work>
-  auto in_core(Work work) const {
+  [[nodiscard]] auto in_core(Work work) const {
     for (bool is_retry = false;; is_retry = true) {
       try {
         const nb::gil_scoped_release released;

@@ -91,20 +91,26 @@ class Blocks : public testing::Test {
   }
 
   void act() {
-    if (entries.empty()) return match();
+    if (entries.empty()) {
+      match();
+      return;
+    }
     const auto entry = std::next(entries.begin(), random.between(0, std::ssize(entries) - 1));
-    const auto some = static_cast<int32_t>(random.between(0, entry->chain.length));
+    const int32_t some = random.between(0, entry->chain.length);
     switch (random.between(entries.size() < 8 ? 0 : 2, 9)) {
-      case 0: return match();
-      case 1: return entries.push_back({manager.fork(entry->chain), entry->tokens});
-      case 2: manager.truncate(entry->chain, some); return entry->tokens.resize(some);
+      case 0: match(); break;
+      case 1: entries.push_back({manager.fork(entry->chain), entry->tokens}); break;
+      case 2:
+        manager.truncate(entry->chain, some);
+        entry->tokens.resize(some);
+        break;
       case 3:
         manager.truncate(entry->chain, 0);
         entries.erase(entry);
-        return;
-      case 4: return manager.remember(entry->chain, std::span(entry->tokens).first(some));
-      case 5: return random.chance(0.05) ? manager.forget() : compact();
-      default: return extend_some(random.chance(0.1));
+        break;
+      case 4: manager.remember(entry->chain, std::span(entry->tokens).first(some)); break;
+      case 5: random.chance(0.05) ? manager.forget() : compact(); break;
+      default: extend_some(random.chance(0.1));
     }
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -171,9 +172,7 @@ Chain BlockManager::match(std::span<const int32_t> tokens) {
 void BlockManager::remember(Chain& chain, std::span<const int32_t> tokens) {
   std::vector<PageId> path(pages_in(chain.length));
   PageId below = chain.last;
-  for (auto page = path.rbegin(); page != path.rend(); ++page) {
-    *page = std::exchange(below, pages_[below].parent);
-  }
+  for (PageId& page : std::views::reverse(path)) page = std::exchange(below, pages_[below].parent);
   const auto tokens_at = [&](size_t depth) { return tokens.subspan(depth * page_size_, page_size_); };
   const size_t whole_pages = tokens.size() / page_size_;
 
