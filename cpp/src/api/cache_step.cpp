@@ -1,5 +1,4 @@
 // One layer of a forward pass over a cache: storing the new keys and values, and attending.
-#include <algorithm>
 #include <limits>
 
 #include "api/append.h"
@@ -156,7 +155,7 @@ StepTable CacheState::hand_over(Step::Body& step) {
   for (int32_t layer = 0; layer < layers_; ++layer) check_is_readable(call, step, layer);
   if (!step.is_listed) list_step(step);
   StepTable table{page_lists_.indptr, page_lists_.indices, step.lengths, step.slots};
-  std::fill(step.unstored.begin(), step.unstored.end(), false);
+  step.unstored.assign(layers_, false);
   return table;
 }
 
