@@ -28,8 +28,8 @@ JOBS = {
     "agent-rollouts": Job(8, 8192, 32, (32, 256, 96, 48, 160, 64, 384, 24)),
     "unshared": Job(128, 256, 1, (256,)),
 }
-#: It reaches both prefill and decoding, so its time is what a first call adds: loading and compiling.
-START_UP = Job(2, 200, 12, (4,))
+#: A short first call that reaches the jobs' batch sizes. Its time is mostly that of compiling and capturing.
+START_UP = Job(8, 40, 32, (2, 4, 6, 8, 10, 12, 14, 16))
 
 Run = Callable[[torch.Tensor, int, list[int]], list[int]]
 """From prompts, samples of each and limits for each, to the length of every completion."""

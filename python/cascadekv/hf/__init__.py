@@ -13,8 +13,9 @@ except ImportError as error:
 
 from ._batching import Completion
 from ._document import Document, prefill
+from ._enable import disable, enable
 from ._generate import generate
 from ._sampler import Sampler
 from ._verify import verify
 
-__all__ = ["Completion", "Document", "Sampler", "generate", "prefill", "verify"]
+__all__ = ["Completion", "Document", "Sampler", "disable", "enable", "generate", "prefill", "verify"]

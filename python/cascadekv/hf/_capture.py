@@ -70,6 +70,11 @@ class Recorder:
             if current != default:
                 default.wait_stream(current)
 
+    def free_bytes(self) -> int:
+        """Of the device, with what torch holds but does not use."""
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return torch.cuda.mem_get_info(self._device)[0] + cached
+
     def start_over(self) -> None:
         """Waits for the replays. The graphs may then be dropped, and later ones get a new pool."""
         self._pool = None

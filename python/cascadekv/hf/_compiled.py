@@ -33,7 +33,7 @@ class Compiler:
         """What to run in place of `model`, as it is now."""
         cause = "parts of it are compiled already" if model.has_compiled_parts else foreign_code(model)
         if cause is not None:
-            warn_once(model, "compilation", cause)
+            warn_once(model.call, model.module, "compilation", cause)
             return model
         if self._copy is None or self._state is None or not self._state.describes(model):
             self._copy, self._state = self._compiled_copy(model), PythonState(model)
@@ -48,7 +48,7 @@ class Compiler:
                 module.config = twin.config
         layers = list(_decoder_layers(twin.module, model.layers))
         if not layers:
-            warn_once(model, "compilation", f"it has no list of {model.layers} layers")
+            warn_once(model.call, model.module, "compilation", f"it has no list of {model.layers} layers")
         for layer in layers:
             _internals.redirect_calls(layer, functools.partial(self._run, model, layer))
         return twin
@@ -58,7 +58,7 @@ class Compiler:
             return self._run_compiled(layer, *arguments, **options)
         except _internals.COMPILE_ERRORS as error:  # Raised before any of the layer has run.
             self._run_compiled = _run_layer
-            warn_once(model, "compilation", str(error).partition("\n")[0])
+            warn_once(model.call, model.module, "compilation", str(error).partition("\n")[0])
         return _run_layer(layer, *arguments, **options)
 
 

@@ -20,7 +20,10 @@ from ._graphs import GraphsOfOneCall
 from ._internals import redirect_calls
 from ._model import Model
 from ._options import Options
-from ._runner import PAGE_SIZE, Runner
+from ._runner import PAGE_SIZE, Runner, page_bytes
+
+#: The attribute that marks the `generate` which `enable` gives a model.
+ENABLED = "shares_prefixes"
 
 #: Inputs of a forward pass that the runner supplies itself, or has no use for.
 _REPLACED_INPUTS = {
@@ -52,7 +55,7 @@ def decode(
         input_ids, mask: `[rows, width]`, padded on the left.
     """
     model, width = runner.model, input_ids.shape[1]
-    _check_lengths(model, width, width + options.fewest_new_tokens(width) - 1)
+    check_lengths(model, width, width + options.fewest_new_tokens(width) - 1)
     batch, stand_in = _Batch(runner, prefill, width, options), _stand_in(model)
     redirect_calls(stand_in, batch.forward)
     mask = mask.to(input_ids.device, torch.long)
@@ -145,8 +148,15 @@ class _Batch(_Columns):
         runner, recorder = self._runner, _capture.recorder_for(self.model.device)
         if recorder is not None and self._steps >= _FEWEST_STEPS_TO_CAPTURE:
             pages = min(self._steps, _TOKENS_AHEAD) // PAGE_SIZE + 3  # Two partly filled, and one to spare.
+            # A quarter of the free memory leaves room for activations. A document would go on holding it.
+            spare = 0 if runner.outlives_call else recorder.free_bytes() // 4
             runner.graphs = GraphsOfOneCall(
-                recorder, runner.cache, runner.dtype, len(self._rows), pages_ahead=pages
+                recorder,
+                runner.cache,
+                runner.dtype,
+                len(self._rows),
+                pages_ahead=pages,
+                spare_pages=spare // page_bytes(self.model, runner.dtype, None),
             )
 
     def _drop_ended_rows(self, tokens: list[int]) -> None:
@@ -183,7 +193,7 @@ def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, dict) and all(map(_is_empty, value.values())))
 
 
-def _check_lengths(model: Model, first: int, last: int) -> None:
+def check_lengths(model: Model, first: int, last: int) -> None:
     """Refuses, before any work, what decoding from `first` columns to `last` would run into."""
     model.check_length(last)
     limit = getattr(model.config, "original_max_position_embeddings", None)
@@ -200,8 +210,14 @@ def _drops_cache(model: Model, columns: int) -> ValueError:
     return model.refusal(f"it discards its cache when a row grows past {columns} tokens{name}")
 
 
+def is_enabled(module: Any) -> bool:
+    return hasattr(vars(module).get("generate"), ENABLED)
+
+
 def _stand_in(model: Model) -> Any:
     stand_in = _shallow_copy(model.module)
+    if is_enabled(stand_in):
+        del stand_in.generate
     stand_in.generation_config = model.generation_config
     if getattr(stand_in.generate, "__self__", None) is not stand_in:
         raise model.refusal("its generate has been replaced")

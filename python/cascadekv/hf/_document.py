@@ -79,7 +79,8 @@ class Document:
         tails = unpadded_rows(model, "questions", questions)
         if change := self._fingerprint.change(model):
             raise ValueError(f"{_CALL}: {change} after prefill; prefill again")
-        return self._answer(Runner(model, self._cache, self._dtype), tails, checked) if tails else []
+        runner = Runner(model, self._cache, self._dtype, outlives_call=True)
+        return self._answer(runner, tails, checked) if tails else []
 
     def _answer(self, runner: Runner, tails: list[torch.Tensor], options: Options) -> list[torch.Tensor]:
         # Padding repeats the first token, so that a repetition penalty sees no token that is not there.

@@ -74,7 +74,7 @@ class Graphs:
                 self._obstacle, self._changes = "its attributes change from step to step", 0
         if self._obstacle is not None:
             self.drop()
-            warn_once(model, "CUDA graphs", self._obstacle)
+            warn_once(model.call, model.module, "CUDA graphs", self._obstacle)
         return self._obstacle is None
 
     def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
@@ -94,7 +94,7 @@ class Graphs:
             except Exception as error:  # If the cause is not the capture, the eager pass raises it again.
                 cause = str(error).partition("\n")[0]
                 self._obstacle = f"its forward cannot be captured ({cause})"
-                warn_once(model, "CUDA graphs", self._obstacle)
+                warn_once(model.call, model.module, "CUDA graphs", self._obstacle)
         return size.run(model) if size.replay is None else size.replay()
 
     def _size_with_room(self, model: Model, rows: int, entries: int) -> "_Size":
@@ -125,11 +125,15 @@ class Graphs:
 
 
 class GraphsOfOneCall(Graphs):
-    """For one `generate`, whose pool grows and whose callbacks may change the model between two steps."""
+    """For one `generate`, whose pool grows and whose callbacks may change the model between two steps.
 
-    def __init__(self, *arguments: Any, pages_ahead: int) -> None:
+    The pool grows by `pages_ahead` a row at a time, if that is within `spare_pages` or only doubles it.
+    """
+
+    def __init__(self, *arguments: Any, pages_ahead: int, spare_pages: int) -> None:
         super().__init__(*arguments)
         self._pages_ahead = pages_ahead
+        self._spare_pages = spare_pages
         self._steps_by_size = Counter[int]()
 
     def can_decode(self, model: Model, rows: int) -> bool:
@@ -138,11 +142,12 @@ class GraphsOfOneCall(Graphs):
 
     def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
         # Each move of the pool costs a capture, and the graphs would keep the old pool beside the new.
-        cache = self._cache
-        if not self._sizes or cache.pages_used + len(sequences) > cache.pages_allocated:
+        cache, rows = self._cache, len(sequences)
+        if not self._sizes or cache.pages_used + rows > cache.pages_allocated:
             self.drop()
+            most = max(self._spare_pages, cache.pages_used, 3 * rows)
             with contextlib.suppress(MemoryError):
-                cache.reserve(len(sequences) * self._pages_ahead)
+                cache.reserve(min(rows * self._pages_ahead, most))
         return super().decode(model, sequences, input_ids)
 
     def _run(self, model: Model, size: "_Size") -> Any:

@@ -152,8 +152,8 @@ def foreign_code(model: Model) -> str | None:
     return None
 
 
-def warn_once(model: Model, loss: str, cause: str) -> None:
-    message = f"{type(model.module).__name__} runs without {loss}: {cause}"
-    if message not in (said := _warned.setdefault(model.module, set())):
+def warn_once(call: str, module: torch.nn.Module, loss: str, cause: str) -> None:
+    message = f"{type(module).__name__} runs without {loss}: {cause}"
+    if message not in (said := _warned.setdefault(module, set())):
         said.add(message)
-        warnings.warn(f"{model.call}: {message}", PerformanceWarning, stacklevel=2)
+        warnings.warn(f"{call}: {message}", PerformanceWarning, stacklevel=2)

@@ -20,13 +20,16 @@ AnyRunner = TypeVar("AnyRunner", bound="Runner")
 class Runner:
     """A model with the cache of its keys and values. It knows nothing of prompts, padding or sampling."""
 
-    def __init__(self, model: Model, cache: KVCache, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, cache: KVCache, dtype: torch.dtype, outlives_call: bool = False) -> None:
         self.model = model
         self.cache = cache
         #: That of `q`, `k` and `v`.
         self.dtype = dtype
         #: Without them, every step runs eagerly.
         self.graphs: Graphs | None = None
+        #: Whether the cache is kept after `generate` returns.
+        self.outlives_call = outlives_call
+        self.has_decoded = False
 
     @classmethod
     def with_new_cache(
@@ -75,9 +78,12 @@ class Runner:
     def decode(self, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
         """Appends one token of `input_ids` `[rows, 1]` to each sequence, and returns the model's output."""
         if self.graphs is not None and self.graphs.can_decode(self.model, len(sequences)):
-            return self.graphs.decode(self.model, sequences, input_ids)
-        positions = self.lengths(sequences)[:, None]
-        return self.run(self.cache.extend(sequences, [1] * len(sequences)), input_ids, positions)
+            output = self.graphs.decode(self.model, sequences, input_ids)
+        else:
+            positions = self.lengths(sequences)[:, None]
+            output = self.run(self.cache.extend(sequences, [1] * len(sequences)), input_ids, positions)
+        self.has_decoded = True
+        return output
 
     def run(self, step: Step, input_ids: torch.Tensor, position_ids: torch.Tensor) -> Any:
         """The forward pass that fills the slots of `step`. Both tensors are `[batch, tokens]`."""

@@ -190,8 +190,7 @@ def _check_generates(model: Model) -> None:
 def _default_cache_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    return _capture.Recorder(device).free_bytes() // 2
 
 
 def _limits(model: Model, prompts: list[torch.Tensor], max_new_tokens: Any) -> list[int]:

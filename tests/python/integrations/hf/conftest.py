@@ -23,6 +23,9 @@ class Tracer:
         traced = make_fx(logits)()
         return lambda: kinds[0](logits=traced())
 
+    def free_bytes(self):
+        return 1 << 30
+
     def start_over(self):
         pass
 

@@ -99,6 +99,9 @@ def compare(model, device):
     check_equal(ours(model, three), expected)
     answers = hf.prefill(model, rows[2][:37]).generate([rows[2][37:], rows[3][37:]], max_new_tokens=4)
     assert torch.equal(torch.stack(answers), expected.sequences[1:, -4:])
+    sampler = hf.Sampler(model, max_cache_bytes=1 << 24)
+    groups = sampler.sample(three, max_new_tokens=4, temperature=0, stop_token_ids=[])
+    assert [one.tokens for (one,) in groups] == expected.sequences[:, -4:].tolist()
 
 
 @pytest.fixture(scope="module")
