@@ -12,7 +12,7 @@ namespace {
 
 /// A GPU may read a subnormal scale as 0, although a large k_scale can make up for it. So it is sent as a
 /// normal number and a power of two.
-constexpr int32_t kSubnormalScaleExponent = -64;
+constexpr float kSubnormalScaleFactor = 0x1p-64F;
 
 class VulkanExecutor final : public Executor {
  public:
@@ -71,8 +71,8 @@ class VulkanExecutor final : public Executor {
     uniforms_.partial_out = partials.out;
     uniforms_.partial_lse = partials.lse;
     uniforms_.carry = workspace.memory.get();
-    uniforms_.scale_exponent = std::isnormal(arguments.scale) ? 0 : kSubnormalScaleExponent;
-    uniforms_.scale = std::ldexp(arguments.scale, -uniforms_.scale_exponent);
+    uniforms_.scale_factor = std::isnormal(arguments.scale) ? 1 : kSubnormalScaleFactor;
+    uniforms_.scale = arguments.scale / uniforms_.scale_factor;
     uniforms_.softcap = arguments.softcap;
 
     dispatches_.clear();

@@ -33,7 +33,7 @@ struct AttendUniforms {
   int32_t page_size;
   int32_t pass_keys;
   float scale;
-  int32_t scale_exponent;
+  float scale_factor;
   float softcap;
 };
 

@@ -229,13 +229,12 @@ Floats broadcast_along_rows(float value) {
   return from_scratch();
 }
 
-// logit = q.k * early * late. The early factor costs a trip through the scratch, and the late one is free in
-// the exponent, so only one of them is not 1.
+// logit = q.k * factor. Applying it early costs a trip through the scratch. Applying it late is free in the
+// exponent, and `logits` and the maxima then hold q.k.
 struct LogitScale {
   bool is_early;
-  float early;
-  float late;
-  float to_log2;  // late * log2(e)
+  float factor;
+  float to_log2;  // From the units of `logits` to base 2.
 };
 
 // Whether any logit of this lane is too far above its running maximum.
@@ -254,7 +253,7 @@ float mask_tile(int tile, Row row, int first_key, LogitScale scaling) {
   float highest = kLowestFloat;
   to_scratch(logits[tile]);
   [[unroll]] for (int quad = 0; quad < kOwnQuads; ++quad) {
-    vec4 quad_logits = uintBitsToFloat(scratch[own_quad(quad)]) * scaling.early;
+    vec4 quad_logits = uintBitsToFloat(scratch[own_quad(quad)]) * (scaling.is_early ? scaling.factor : 1.0);
     [[unroll]] for (int column = 0; column < 4; ++column) {
       const int key = first_key + tile * kN + 4 * (lane_in_row() * kOwnQuads + quad) + column;
       if (!is_visible(row, key)) {
@@ -427,7 +426,7 @@ void finish(Task task, Row row, LogitScale scaling) {
   if (is_real) {
     const float unweighted = 1.0 / (1 << int(kWeightBits));
     const float sum_scale = unweighted * kStagedScale;
-    const float shift = maximum * scaling.late;
+    const float shift = scaling.is_early ? maximum : maximum * scaling.factor;
     epilogue = epilogue_of(task, row, own_row(), shift, total * unweighted, sum_scale, lane_in_row() == 0);
   }
   stage_sums(0);
@@ -454,8 +453,7 @@ void main() {
   // A positive scale keeps the order of the dot products, so it can be late unless it is extreme.
   const float scale = logit_scale(task) * kStagedScale;
   const bool is_late = !kHasCapOrMask && scale > 1e-30 && scale < 1e30;
-  const LogitScale scaling =
-      is_late ? LogitScale(false, 1.0, scale, scale * kLog2E) : LogitScale(true, scale, 1.0, kLog2E);
+  const LogitScale scaling = LogitScale(!is_late, scale, is_late ? scale * kLog2E : kLog2E);
   maximum = kLowestFloat;
   set_accumulator(kMaxima, Floats(kLowestFloat));
   set_accumulator(kTotals, Floats(0.0));

@@ -34,8 +34,8 @@ layout(binding = 0, scalar) uniform AttendUniforms {
   int v_dim;
   int page_size;
   int pass_keys;
-  float scale;  // Times 2^scale_exponent.
-  int scale_exponent;
+  float scale;  // Times scale_factor, a power of two.
+  float scale_factor;
   float softcap;
 }
 arguments;
@@ -131,8 +131,8 @@ float cache_scale(HeadScales scales, Task task) {
 
 // What turns q.k into a logit.
 float logit_scale(Task task) {
-  precise const float scale = arguments.scale * cache_scale(arguments.k_scale, task);
-  return ldexp(scale, arguments.scale_exponent);
+  precise const float scale = arguments.scale * cache_scale(arguments.k_scale, task) * arguments.scale_factor;
+  return scale;
 }
 
 // cap * tanh(logit / cap). GLSL's own tanh may overflow, and loses the low bits of a small result.
