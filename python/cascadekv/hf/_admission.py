@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ._runner import PAGE_SIZE
 
-#: The partly filled last page of a prompt, and a copy of one while it is prefilled.
+#: Partly filled pages for each prompt. While it is prefilled, a trie has up to two nodes for each.
 _LOOSE_PAGES = 2
 #: A prefill holds up the running rows, so new prompts wait until this part of the batch is free.
 _FREE_TO_PREFILL = 1 / 8

@@ -58,18 +58,6 @@ class Recorder:
             raise
         return result
 
-    @contextlib.contextmanager
-    def after_page_copies(self) -> Iterator[None]:
-        """Orders the enclosed work between the cache's own copies, which go on the default stream."""
-        current, default = torch.cuda.current_stream(self._device), torch.cuda.default_stream(self._device)
-        if current != default:
-            current.wait_stream(default)
-        try:
-            yield
-        finally:
-            if current != default:
-                default.wait_stream(current)
-
     def free_bytes(self) -> int:
         """Of the device, with what torch holds but does not use."""
         cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)

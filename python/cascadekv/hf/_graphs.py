@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.dlpack import from_dlpack
 
-import cascadekv
-from cascadekv import Capacity, KVCache, PageTable, Plan, Sequence
+from cascadekv import Capacity, KVCache, LayerArrays, PageTable, Sequence
 
 from . import _capture
-from ._forward import forward
 from ._model import Model
+from ._paged import PagedPass, pool_tensors
 from ._python_state import PythonState, WatchedState, foreign_code, warn_once
-from ._transfers import upload
+from ._transfers import after_page_copies, upload
 
 #: Batch sizes are the powers of two between these two, and then the multiples of the second.
 _SMALLEST_SIZE, _SIZE_STEP = 8, 64
@@ -31,7 +29,7 @@ _MOST_CHANGES = 3
 #: A capture takes about as long as a smaller size saves in this many steps.
 _STEPS_TO_REPAY = 32
 #: The pages that each row may add before the plans have to be made again, beyond doubling its length.
-_SPARE_PAGES = 256
+_SPARE_PAGES = 4096
 
 
 class Graphs:
@@ -47,7 +45,7 @@ class Graphs:
         #: Why the model, in that state, cannot be captured.
         self._obstacle: str | None = None
         self._sizes: dict[int, _Size] = {}
-        self._layers: list[list[Any]] = []
+        self._pool: list[LayerArrays] = []
         self._pool_moves = cache.pool_moves
 
     def refresh(self, model: Model) -> bool:
@@ -62,7 +60,7 @@ class Graphs:
         """Lets go of the graphs, and of the pool's memory."""
         if self._sizes:
             self._recorder.start_over()
-        self._sizes, self._layers = {}, []
+        self._sizes, self._pool = {}, []
 
     def can_decode(self, model: Model, rows: int) -> bool:
         if self._cache.is_fitting_scales:
@@ -81,8 +79,8 @@ class Graphs:
         """As `Runner.decode`. The output holds only the logits, which last until the next step."""
         rows = len(sequences)
         table, slots = self._cache.extend(sequences, np.ones(rows, np.int32)).hand_over()
-        with self._recorder.after_page_copies():
-            size = self._size_with_room(model, rows, len(table.indices))
+        with after_page_copies(model.device):
+            size = self._size_with_room(model, table)
             size.load(table, slots, input_ids)
             output = self._run(model, size)
         return type(output)(logits=output.logits[:rows])
@@ -97,20 +95,17 @@ class Graphs:
                 warn_once(model.call, model.module, "CUDA graphs", self._obstacle)
         return size.run(model) if size.replay is None else size.replay()
 
-    def _size_with_room(self, model: Model, rows: int, entries: int) -> "_Size":
+    def _size_with_room(self, model: Model, table: PageTable) -> "_Size":
+        rows, entries = len(table.lengths), len(table.indices)
         count = self._size_for(rows)
         known = self._sizes.get(count)
         if self._cache.pool_moves != self._pool_moves or (known and entries > known.capacity.table_entries):
             self.drop()
             self._pool_moves = self._cache.pool_moves
-        if not self._layers:
-            self._layers = [
-                [None if array is None else from_dlpack(array) for array in self._cache.arrays(layer)]
-                for layer in range(model.layers)
-            ]
+        self._pool = self._pool or pool_tensors(self._cache, model.layers)
         if count not in self._sizes:
             capacity = Capacity(count, count, (2 * entries // rows + _SPARE_PAGES) * count)
-            self._sizes[count] = _Size(capacity, self._layers, self._dtype, model.device)
+            self._sizes[count] = _Size(capacity, self._pool, self._dtype, table)
         return self._sizes[count]
 
     def _size_for(self, rows: int) -> int:
@@ -174,62 +169,25 @@ class _Size:
     """The inputs, plans and graph of one batch size. A graph holds its plans to its own number of rows."""
 
     def __init__(
-        self, capacity: Capacity, layers: list[list[Any]], dtype: torch.dtype, device: torch.device
+        self, capacity: Capacity, pool: list[LayerArrays], dtype: torch.dtype, table: PageTable
     ) -> None:
         self.capacity = capacity
         self.has_run = False
         self.replay: Callable[[], Any] | None = None
-        self._layers = layers
-        self._dtype = dtype
+        device = pool[0].k_pages.device
         self._input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=device)
         self._positions_and_slots = torch.zeros(2, capacity.rows, dtype=torch.long, device=device)
-        self._plans: dict[tuple[int, int | None], Plan] = {}
+        self._pass = PagedPass(pool, dtype, table, self._positions_and_slots[1], capacity=capacity)
 
     def load(self, table: PageTable, slots: NDArray[np.int64], input_ids: torch.Tensor) -> None:
-        rows = len(slots)
-        self._table = table
-        for plan in self._plans.values():
-            plan.update(table)
-        host = np.repeat(
-            np.array([[0], [-1]], np.int64), self.capacity.rows, 1
-        )  # A spare row stores nothing.
-        host[:, :rows] = table.lengths - 1, slots
+        self._pass.update(table)
+        host = np.zeros((2, self.capacity.rows), np.int64)
+        host[1] = -1  # A spare row stores nothing.
+        host[:, : len(slots)] = table.lengths - 1, slots
         self._positions_and_slots.copy_(upload(host, self._input_ids.device))
-        self._input_ids[:rows] = input_ids
+        self._input_ids[: len(slots)] = input_ids
 
     def run(self, model: Model) -> Any:
-        def attend(layer: int, q: torch.Tensor, *others: Any, **options: Any) -> Any:
-            model.check_attends_in(self._dtype, layer, q)
-            return self._attend(layer, q, *others, **options)
-
-        output = forward(model, attend, self._input_ids, self._positions_and_slots[0, :, None])
+        output = self._pass.run(model, self._input_ids, self._positions_and_slots[0, :, None])
         self.has_run = True
         return output
-
-    def _attend(
-        self,
-        layer: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        window: int | None,
-        **options: Any,
-    ) -> Any:
-        k_pages, v_pages, k_scale, v_scale = self._layers[layer]
-        if (key := (q.shape[1], window)) not in self._plans:
-            self._plans[key] = cascadekv.plan(
-                self._table,
-                q_heads=q.shape[1],
-                kv_heads=k.shape[1],
-                head_dim=k.shape[2],
-                dtype=q.dtype,
-                device=q.device,
-                kv_dtype=k_pages.dtype,
-                causal=True,
-                window=window,
-                capacity=self.capacity,
-            )
-        out = q.new_zeros(q.shape)  # Spare rows are not written, and the model computes with them.
-        scales = {"k_scale": k_scale, "v_scale": v_scale}
-        cascadekv.append_kv(k_pages, v_pages, k, v, self._positions_and_slots[1], **scales)
-        return self._plans[key].run(q, k_pages, v_pages, out=out, **scales, **options)

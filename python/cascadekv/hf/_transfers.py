@@ -1,5 +1,7 @@
-"""Small copies between the host and the device that wait for no other work."""
+"""Copies that the host does not wait for: to the device, from it, and between the cache's pages."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,3 +26,17 @@ class Download:
         if self._arrival is not None:
             self._arrival.synchronize()
         return [copy.tolist() for copy in self._copies]
+
+
+@contextlib.contextmanager
+def after_page_copies(device: torch.device) -> Iterator[None]:
+    """Orders the enclosed work between the cache's own copies, which go on the default stream."""
+    if device.type == "cpu" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
+        yield
+        return
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    current.wait_stream(default)
+    try:
+        yield
+    finally:
+        default.wait_stream(current)

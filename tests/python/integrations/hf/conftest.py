@@ -1,7 +1,5 @@
 """Counts the captures and replays of `hf`, and gives the CPU a stand-in for CUDA graphs."""
 
-import contextlib
-
 import pytest
 from cascadekv.hf import _capture
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -9,8 +7,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 class Tracer:
     """Like a CUDA graph, a trace runs no Python, keeps its tensors, and cannot read a tensor's value."""
-
-    after_page_copies = contextlib.nullcontext
 
     def record(self, function):
         kinds = []

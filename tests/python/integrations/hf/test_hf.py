@@ -125,6 +125,20 @@ def test_each_distinct_prefix_is_computed_once(device, chunk):
     assert chunk is None or max(sizes) == chunk
 
 
+@pytest.mark.parametrize("chunk", [None, 50, 17])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_nested_prompts_take_passes_by_token_budget(device, family, chunk):
+    model, text, sizes = models.build(family, device), tokens(120, 0), []
+    rows = [torch.cat([text[: 3 * depth], tokens(depth % 4, depth)]) for depth in range(1, 41)]
+    inputs = {**left_padded(rows, device), **LOGITS, "max_new_tokens": 2}
+    expected = model.generate(**inputs)
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()))
+    check_logits(hf.generate(model, **inputs, prefill_chunk_size=chunk), expected)
+    total = len({tuple(row[:end].tolist()) for row in rows for end in range(1, len(row))})
+    budget = chunk or total
+    assert sizes[:-2] == [min(budget, total - done) for done in range(0, total, budget)]
+
+
 def test_the_mask_is_inferred_as_stock_generation_does(device):
     inputs = {"input_ids": left_padded(forest(), device)["input_ids"]}
     for eos in (5, models.PAD):  # Where padding is also the end token, it counts as text.

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from cascadekv import hf
-from cascadekv.hf import _runner
+from cascadekv.hf import _prefill, _runner
 from support import models
 from support.models import alone, forest, left_padded, tokens
 
@@ -39,19 +39,20 @@ def check_greedy(sampler, model, prompts, limits, n=1, stops=()):
 
 @pytest.fixture
 def work(monkeypatch):
-    """The tokens of each prefill pass and the rows of each decode step, in the samplers' own caches."""
+    """The tokens of each prefilled node and the rows of each decode step, in the samplers' own caches."""
     seen = {"prefill": [], "decode": []}
 
-    def watch(name):
-        def watched(runner, sequences, ids, method=getattr(_runner.Runner, name)):  # noqa: B008
-            if runner.cache.pages_allocated > 4:  # Not the check of a new model.
-                seen[name].append(sum(map(len, ids)))
-            return method(runner, sequences, ids)
+    def prefill(trie, node, method=_prefill._Trie._tokens):
+        seen["prefill"].append(node.end - node.start)
+        return method(trie, node)
 
-        monkeypatch.setattr(_runner.Runner, name, watched)
+    def decode(runner, sequences, ids, method=_runner.Runner.decode):
+        if runner.cache.pages_allocated > 4:  # Not the check of a new model.
+            seen["decode"].append(len(ids))
+        return method(runner, sequences, ids)
 
-    watch("prefill")
-    watch("decode")
+    monkeypatch.setattr(_prefill._Trie, "_tokens", prefill)
+    monkeypatch.setattr(_runner.Runner, "decode", decode)
     return seen
 
 
