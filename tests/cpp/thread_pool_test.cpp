@@ -90,13 +90,16 @@ TEST_F(ThreadPool, AForkDuringAJobWaitsForNothingAndTheChildHasAPool) {
     });
   });
   while (!has_started) std::this_thread::yield();
-  const pid_t child = fork();
-  if (child == 0) {
+  pid_t child = -1;
+  // Unless the newest thread forks, QEMU 7 aborts when the child starts a thread.
+  std::thread([&] {
+    child = fork();
+    if (child != 0) return;
     alarm(60);
     std::atomic<int64_t> sum{0};
     cpu::parallel_for(64, [&](int64_t index) { sum += index; });
     _exit(sum == 63 * 64 / 2 && cpu::thread_count() == 4 ? 0 : 1);
-  }
+  }).join();
   has_forked = true;
   caller.join();
   int status = -1;
