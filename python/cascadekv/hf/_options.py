@@ -80,7 +80,8 @@ class Options:
         for name in _TOKEN_TYPES:
             if given.get(name) is not None:
                 _check_token_types(model, name, given[name])
-        self.chunk_tokens = self._positive_integer("prefill_chunk_size")
+        chunk = self["prefill_chunk_size"]
+        self.chunk_tokens = None if chunk is None else integer(model.call, "prefill_chunk_size", chunk, 1)
 
     def __getitem__(self, name: str) -> Any:
         """The value that `generate` will use, or None where that is transformers' default."""
@@ -131,14 +132,13 @@ class Options:
         is_set = {name for name in needed if self[name] is not None or name in self.given}
         return self.given | self.added | {name: needed[name] for name in is_set if self[name] != needed[name]}
 
-    def _positive_integer(self, name: str) -> int | None:
-        if (value := self[name]) is None:
-            return None
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{self._model.call}: {name} is {value!r}, expected an integer")
-        if value < 1:
-            raise ValueError(f"{self._model.call}: {name} is {value}, expected at least 1")
-        return operator.index(value)
+
+def integer(call: str, name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{call}: {name} is {value!r}, expected an integer")
+    if value < least:
+        raise ValueError(f"{call}: {name} is {value}, expected at least {least}")
+    return operator.index(value)
 
 
 def _check_token_types(model: Model, name: str, types: Any) -> None:

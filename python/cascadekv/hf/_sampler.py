@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 import os
 import sys
 import threading
@@ -24,7 +23,7 @@ from ._forward import without_gradients
 from ._generate import generate_with
 from ._graphs import Graphs
 from ._model import Model
-from ._options import GREEDY, Options
+from ._options import GREEDY, Options, integer
 from ._runner import Runner, attention_dtype, page_bytes
 from ._tokens import unpadded_rows
 
@@ -58,10 +57,10 @@ class Sampler:
         call = "hf.Sampler"
         checked = Model(call, model)
         self._model = model
-        self._max_rows = _integer(call, "max_rows", max_rows, 1)
+        self._max_rows = integer(call, "max_rows", max_rows, 1)
         least_bytes = page_bytes(checked, attention_dtype(checked), kv_dtype)
         if max_cache_bytes is not None:
-            max_cache_bytes = _integer(call, "max_cache_bytes", max_cache_bytes, least_bytes)
+            max_cache_bytes = integer(call, "max_cache_bytes", max_cache_bytes, least_bytes)
         self._max_cache_bytes = max_cache_bytes
         self._kv_dtype = kv_dtype
         self._compiler = Compiler() if compile else None
@@ -106,11 +105,11 @@ class Sampler:
         job = Job(
             prompts=[row.numpy().astype(np.int32) for row in rows],
             limits=_limits(model, rows, max_new_tokens),
-            n=_integer(_CALL, "n", n, 1),
-            stop_tokens=frozenset(_integer(_CALL, "an entry of stop_token_ids", stop, 0) for stop in stops),
+            n=integer(_CALL, "n", n, 1),
+            stop_tokens=frozenset(integer(_CALL, "an entry of stop_token_ids", stop, 0) for stop in stops),
             distribution=Distribution(
                 temperature=_real("temperature", temperature, math.inf),
-                top_k=None if top_k is None else _integer(_CALL, "top_k", top_k, 1),
+                top_k=None if top_k is None else integer(_CALL, "top_k", top_k, 1),
                 top_p=None if top_p is None else _real("top_p", top_p, 1),
                 min_p=None if min_p is None else _real("min_p", min_p, 1),
                 generator=None if seed is None else _generator(model.device, seed),
@@ -194,7 +193,7 @@ def _default_cache_bytes(device: torch.device) -> int:
 
 
 def _limits(model: Model, prompts: list[torch.Tensor], max_new_tokens: Any) -> list[int]:
-    limits = [_integer(_CALL, "max_new_tokens", limit, 1) for limit in _as_list(max_new_tokens, len(prompts))]
+    limits = [integer(_CALL, "max_new_tokens", limit, 1) for limit in _as_list(max_new_tokens, len(prompts))]
     if len(limits) != len(prompts):
         raise ValueError(
             f"{_CALL}: max_new_tokens has {len(limits)} entries, expected {len(prompts)} like prompts"
@@ -220,15 +219,7 @@ def _as_list(values: Any, repeats: int = 1) -> list[Any]:
 
 
 def _generator(device: torch.device, seed: Any) -> torch.Generator:
-    return torch.Generator(device).manual_seed(_integer(_CALL, "seed", seed, 0) % 2**64)
-
-
-def _integer(call: str, name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{call}: {name} is {value!r}, expected an integer")
-    if value < least:
-        raise ValueError(f"{call}: {name} is {value}, expected at least {least}")
-    return operator.index(value)
+    return torch.Generator(device).manual_seed(integer(_CALL, "seed", seed, 0) % 2**64)
 
 
 def _real(name: str, value: Any, most: float) -> float:
