@@ -34,16 +34,20 @@ class HostBatch {
       if (table.requests) levels_.push_back({table.view(), span_of(*table.requests)});
     }
   }
+  HostBatch(const Integers& ragged_lengths, std::optional<Integers> q_lens)
+      : ragged_lengths_(ragged_lengths), q_lens_(std::move(q_lens)) {}
 
   [[nodiscard]] Batch view() const {
     Batch batch{std::span<const Level>(levels_)};
     if (levels_.size() < tables_.size()) batch.table = tables_.front().view();
+    if (ragged_lengths_) batch.table = Ragged{span_of(*ragged_lengths_)};
     if (q_lens_) batch.q_lens = span_of(*q_lens_);
     return batch;
   }
 
  private:
   std::vector<HostTable> tables_;
+  std::optional<Integers> ragged_lengths_;
   std::optional<Integers> q_lens_;
   std::vector<Level> levels_;
 };
@@ -78,11 +82,12 @@ struct BoundPlan {
 
 /// `memory_owner` is None, or the array type of the framework whose allocator is to hold the workspace.
 BoundPlan make_plan(const HostBatch& batch, const PlanOptions& options, Any q_heads, Any kv_heads,
-                    Any head_dim, Any dtype, Any device, Any stream, Any memory_owner) {
+                    Any head_dim, Any v_head_dim, Any dtype, Any device, Any stream, Any memory_owner) {
   const Context context("plan", stream);
   const Device place = context.device(device);
   const HeadShape heads{context.integer("q_heads", q_heads), context.integer("kv_heads", kv_heads),
-                        context.integer("head_dim", head_dim), context.dtype("dtype", dtype, kDataTypes)};
+                        context.integer("head_dim", head_dim), context.dtype("dtype", dtype, kDataTypes),
+                        context.optional_integer("v_head_dim", v_head_dim)};
   BoundPlan bound{
       context.in_core([&] { return Plan(batch.view(), heads, place, options, context.stream()); })};
   bound.workspace.renew(exchange_api(memory_owner), bound.plan.device(), bound.plan.run_bytes());
@@ -95,7 +100,7 @@ nb::object run_plan(const GivenRunOptions& given, BoundPlan& bound, Any q, Any k
   const Tensor k = context.input("k_pages", k_pages);
   const Tensor v = context.input("v_pages", v_pages);
   WorkspaceLender lender(bound.workspace.block(), context.allocator());
-  nb::object result = given.run(context, [&](const Output& output, RunOptions& options) {
+  nb::object result = given.run(context, v, [&](const Output& output, RunOptions& options) {
     if (options.allocator != nullptr) options.allocator = &lender;
     return bound.plan.run(context.anchor(), k, v, output, options, context.stream());
   });
@@ -138,7 +143,7 @@ nb::object call_paged_attention(const GivenRunOptions& given, Any q, Any k_pages
   Context context("paged_attention", "q", q, device, stream);
   const Tensor k = context.input("k_pages", k_pages);
   const Tensor v = context.input("v_pages", v_pages);
-  return given.run(context, [&](const Output& output, const RunOptions& options) {
+  return given.run(context, v, [&](const Output& output, const RunOptions& options) {
     return paged_attention(context.anchor(), k, v, batch.view(), output, planning, options,
                            context.placement());
   });
@@ -154,7 +159,7 @@ nb::object call_attention(const GivenRunOptions& given, Any q, Any keys, Any val
                              .share = Share::off,
                              .num_splits = context.optional_integer("num_splits", num_splits),
                              .batch_invariant = context.flag("batch_invariant", batch_invariant)};
-  return given.run(context, [&](const Output& output, const RunOptions& options) {
+  return given.run(context, v, [&](const Output& output, const RunOptions& options) {
     return attention(context.anchor(), k, v, output, planning, options, context.placement());
   });
 }
@@ -166,7 +171,9 @@ void bind_attention(nb::module_& module) {
       .def(nb::init<Integers, Integers, Integers, std::int64_t, std::optional<Integers>>(), "indptr"_a,
            "indices"_a, "lengths"_a, "page_size"_a, optional("requests"));
   nb::class_<HostBatch>(module, "Batch")
-      .def(nb::init<std::vector<HostTable>, std::optional<Integers>>(), "tables"_a, required("q_lens"));
+      .def(nb::init<std::vector<HostTable>, std::optional<Integers>>(), "tables"_a, required("q_lens"))
+      .def(nb::init<const Integers&, std::optional<Integers>>(), nb::kw_only(), "ragged_lengths"_a,
+           required("q_lens"));
   nb::class_<PlanOptions>(module, "PlanOptions")
       .def("__init__", read_plan_options, "call"_a, nb::kw_only(), required("causal"), required("window"),
            required("share"), required("num_splits"), required("kv_dtype"), required("batch_invariant"),
@@ -179,8 +186,8 @@ void bind_attention(nb::module_& module) {
   def_with_run_options(plan, "run", run_plan, required("q"), required("k_pages"), required("v_pages"),
                        optional("stream"));
   module.def("plan", make_plan, "batch"_a, "options"_a, nb::kw_only(), required("q_heads"),
-             required("kv_heads"), required("head_dim"), required("dtype"), required("device"),
-             required("stream"), required("memory_owner"));
+             required("kv_heads"), required("head_dim"), required("v_head_dim"), required("dtype"),
+             required("device"), required("stream"), required("memory_owner"));
   def_with_run_options(module, "paged_attention", call_paged_attention, required("q"), required("k_pages"),
                        required("v_pages"), "batch"_a, "planning"_a, optional("device"), optional("stream"));
   def_with_run_options(module, "attention", call_attention, required("q"), required("k"), required("v"),

@@ -12,8 +12,9 @@ using namespace nb::literals;
 using AnyTuple = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
 
 /// `memory_owner` is None, or the array type of the framework whose allocator is to hold the pool.
-KVCache make_cache(Any layers, Any kv_heads, Any head_dim, Any dtype, Any device, Any page_size,
-                   Any min_pages, Any max_pages, Any kv_dtype, Any k_scale, Any v_scale, Any memory_owner) {
+KVCache make_cache(Any layers, Any kv_heads, Any head_dim, Any v_head_dim, Any latent, Any dtype, Any device,
+                   Any page_size, Any min_pages, Any max_pages, Any kv_dtype, Any k_scale, Any v_scale,
+                   Any memory_owner) {
   Context context("KVCache");
   const DLPackExchangeAPI* exchange = exchange_api(memory_owner);
   const CacheOptions options{
@@ -28,7 +29,9 @@ KVCache make_cache(Any layers, Any kv_heads, Any head_dim, Any dtype, Any device
                       ? std::nullopt
                       : std::optional(context.dtype("kv_dtype", kv_dtype, "float8_e4m3fn or the dtype")),
       .scales = {context.scale("k_scale", k_scale), context.scale("v_scale", v_scale)},
-      .allocator = exchange == nullptr ? nullptr : std::make_shared<ExchangeAllocator>(exchange)};
+      .allocator = exchange == nullptr ? nullptr : std::make_shared<ExchangeAllocator>(exchange),
+      .v_head_dim = context.optional_integer("v_head_dim", v_head_dim),
+      .latent = context.flag("latent", latent)};
   const Device place = context.device(device);
   return context.in_core([&] { return KVCache(options, place); });
 }
@@ -53,8 +56,8 @@ nb::object attend(const GivenRunOptions& given, Step& step, Any layer, Any q, An
   const std::int64_t index = context.integer("layer", layer);
   const std::optional<std::int64_t> width = context.optional_integer("window", window);
   const Tensor k = context.input("k", keys);
-  const Tensor v = context.input("v", values);
-  return given.run(context, [&](const Output& output, const RunOptions& options) {
+  const std::optional<Tensor> v = context.optional_input("v", values);
+  return given.run(context, step.v_head_dim(), [&](const Output& output, const RunOptions& options) {
     return step.attend(index, context.anchor(), k, v, output, width, options, context.stream());
   });
 }
@@ -74,15 +77,15 @@ AnyTuple hand_over(Step& step) {
                         to_numpy(std::move(table.lengths)), to_numpy(std::move(table.slots)));
 }
 
-/// A DLPack array of a contiguous tensor, which keeps `owner` alive.
+/// A DLPack array of a tensor, which keeps `owner` alive.
 nb::object shared_array(const std::optional<Tensor>& tensor, nb::handle owner) {
   if (!tensor) return nb::none();
   const std::vector<std::size_t> shape(tensor->shape.begin(), tensor->shape.begin() + tensor->rank);
   const DLDataType dtype = to_dlpack(tensor->dtype);
   const DLDevice device = to_dlpack(tensor->device);
-  return nb::cast(nb::ndarray<nb::array_api>(tensor->data, shape.size(), shape.data(), owner, nullptr,
-                                             {dtype.code, dtype.bits, dtype.lanes}, device.device_type,
-                                             device.device_id));
+  return nb::cast(nb::ndarray<nb::array_api>(tensor->data, shape.size(), shape.data(), owner,
+                                             tensor->strides.data(), {dtype.code, dtype.bits, dtype.lanes},
+                                             device.device_type, device.device_id));
 }
 
 AnyTuple arrays(const KVCache& cache, Any layer) {
@@ -199,9 +202,9 @@ void bind_cache(nb::module_& module) {
       .def("pages",
            [](const KVCache& cache) { return Context("KVCache").in_core([&] { return cache.pages(); }); });
   module.def("make_cache", make_cache, nb::kw_only(), required("layers"), required("kv_heads"),
-             required("head_dim"), required("dtype"), required("device"), required("page_size"),
-             required("min_pages"), required("max_pages"), required("kv_dtype"), required("k_scale"),
-             required("v_scale"), required("memory_owner"));
+             required("head_dim"), required("v_head_dim"), required("latent"), required("dtype"),
+             required("device"), required("page_size"), required("min_pages"), required("max_pages"),
+             required("kv_dtype"), required("k_scale"), required("v_scale"), required("memory_owner"));
 }
 
 }  // namespace cascadekv::python

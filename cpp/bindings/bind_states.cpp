@@ -58,9 +58,10 @@ void call_append_kv(Any k_pages, Any v_pages, Any k, Any v, Any slots, Any layou
                     Any device, Any stream) {
   Context context("append_kv", "k_pages", k_pages, device, stream);
   const Tensor key_pages = context.written_anchor();
-  const Tensor value_pages = context.output("v_pages", v_pages);
+  const auto value_pages =
+      v_pages.is_none() ? std::nullopt : std::optional(context.output("v_pages", v_pages));
   const Tensor keys = context.input("k", k);
-  const Tensor values = context.input("v", v);
+  const std::optional<Tensor> values = context.optional_input("v", v);
   const Tensor places = context.input("slots", slots);
   const Layout order = context.layout(layout);
   const CacheScales scales{context.scale("k_scale", k_scale), context.scale("v_scale", v_scale)};
@@ -80,8 +81,8 @@ void bind_states(nb::module_& module) {
   module.def("merge_states", call_merge_states, required("v"), required("s"), optional("indptr"),
              optional("num_rows"), required("lse_base") = "e", optional("out"), optional("out_dtype"),
              optional("device"), optional("stream"));
-  module.def("append_kv", call_append_kv, required("k_pages"), required("v_pages"), required("k"),
-             required("v"), required("slots"), required("layout") = "NHD", optional("k_scale"),
+  module.def("append_kv", call_append_kv, nb::kw_only(), required("k_pages"), optional("v_pages"),
+             required("k"), optional("v"), required("slots"), required("layout") = "NHD", optional("k_scale"),
              optional("v_scale"), optional("device"), optional("stream"));
 }
 

@@ -1,6 +1,7 @@
 // The keyword arguments that every form of attention takes. One row of kRunKeywords binds one for them all.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -25,6 +26,7 @@ inline constexpr auto kRunKeywords = std::to_array<RunKeyword>({
     {"scale",      [](Context& c, Any value, RunArguments& run) { run.options.scale = c.real("scale", value); }},
     {"softcap",    [](Context& c, Any value, RunArguments& run) { run.options.softcap = c.real("softcap", value); }},
     {"sinks",      [](Context& c, Any value, RunArguments& run) { run.options.sinks = c.input("sinks", value); }},
+    {"alibi_slopes", [](Context& c, Any value, RunArguments& run) { run.options.alibi_slopes = c.input("alibi_slopes", value); }},
     {"mask",       [](Context& c, Any value, RunArguments& run) { run.options.mask = c.input("mask", value); }},
     {"k_scale",    [](Context& c, Any value, RunArguments& run) { run.options.scales.k = c.scale("k_scale", value); }},
     {"v_scale",    [](Context& c, Any value, RunArguments& run) { run.options.scales.v = c.scale("v_scale", value); }},
@@ -35,14 +37,24 @@ inline constexpr auto kRunKeywords = std::to_array<RunKeyword>({
 });
 // clang-format on
 
+/// Anything small if the array is malformed, which the core then refuses.
+inline std::int64_t dim_of(const Tensor& v, Layout layout) {
+  if (v.rank < 2) return 0;
+  const std::int64_t last = v.shape[v.rank - 1];
+  return std::min<std::int64_t>(layout == Layout::packed4 ? last * v.shape[v.rank - 2] : last, 1024);
+}
+
+inline std::int64_t dim_of(std::int64_t dim, Layout /*layout*/) { return dim; }
+
 /// The run options as a call got them.
 struct GivenRunOptions {
   std::array<Any, kRunKeywords.size()> values;
   const nb::kwargs& unknown;
 
   /// Reads them, runs `attend(output, options)` without the GIL, and returns what the caller asked for.
+  /// The output has the dim of `v`, which is that array or a number.
   template <typename Attend>
-  nb::object run(Context& context, Attend attend) const {
+  nb::object run(Context& context, const auto& v, Attend attend) const {
     for (const auto [name, value] : unknown) {
       throw TypeError(std::string(context.call()) + "() got an unexpected keyword argument " +
                       nb::repr(name).c_str());
@@ -53,7 +65,9 @@ struct GivenRunOptions {
       if (!values[index].is_none()) kRunKeywords[index].read(context, values[index], run);
     }
     const Tensor& q = context.anchor();
-    const Results results = context.results(run.wanted, std::span(q.shape).first(q.rank), "out");
+    std::array shape = q.shape;
+    if (q.rank > 0) shape[q.rank - 1] = dim_of(v, run.options.layout);
+    const Results results = context.results(run.wanted, std::span(shape).first(q.rank), "out");
     KernelChoice kernel;
     context.launch([&] { kernel = attend(results.output, run.options); });
     context.warn_of(kernel);

@@ -6,7 +6,7 @@ from ._core import DeviceError, PerformanceWarning, Sequence
 from ._frameworks.array import Array, empty, to_device
 from ._operations.description import Description, Node
 from ._operations.devices import Device, devices, get_num_threads, set_num_threads, synchronize
-from ._operations.tables import Level, PageTable
+from ._operations.tables import Level, PageTable, Ragged
 from ._public.append import append_kv
 from ._public.attention import Plan, attention, paged_attention, plan
 from ._public.merge import merge_state, merge_state_in_place, merge_states
@@ -27,6 +27,7 @@ __all__ = [
     "PageTable",
     "PerformanceWarning",
     "Plan",
+    "Ragged",
     "Sequence",
     "State",
     "Step",

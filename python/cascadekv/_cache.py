@@ -25,6 +25,7 @@ class LayerArrays(NamedTuple):
     k_pages: Tensor
     """`[pages, page_size, kv_heads, dim]`, as is `v_pages`."""
     v_pages: Tensor
+    """Of a latent cache: a view of `k_pages`."""
     k_scale: Tensor | None
     """For float8: float32 `[kv_heads]`, as is `v_scale`."""
     v_scale: Tensor | None
@@ -38,6 +39,9 @@ class KVCache:
 
     Args:
         dtype: That of `q`, `k` and `v`.
+        v_head_dim: That of V and the output, if it is not `head_dim`.
+        latent: V is the first `v_head_dim` channels of K, which is stored once. `Step.attend` then takes None
+            for `v`, and in float8 both have `k_scale`.
         min_pages, max_pages: The pool starts with `min_pages` pages of `page_size` tokens, and grows and
             shrinks between the two. If they are equal, it never moves.
         kv_dtype: "float8_e4m3fn" stores `x / scale` in one byte, rounded to nearest and saturated at 448.
@@ -54,6 +58,8 @@ class KVCache:
         head_dim: int,
         dtype: DTypeLike,
         device: DeviceLike,
+        v_head_dim: int | None = None,
+        latent: bool = False,
         page_size: int = 16,
         min_pages: int = 0,
         max_pages: int | None = None,
@@ -65,6 +71,8 @@ class KVCache:
             layers=layers,
             kv_heads=kv_heads,
             head_dim=head_dim,
+            v_head_dim=v_head_dim,
+            latent=latent,
             dtype=dtype,
             device=device,
             page_size=page_size,
@@ -184,7 +192,7 @@ class Step:
         layer: int,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         window: int | None = None,
         *,
         stream: StreamLike | None = None,

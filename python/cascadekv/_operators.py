@@ -4,6 +4,7 @@ An operation that has results is two operators. `cascadekv::name` is functional,
 serves `out=`, where some rows may have to stay as they are.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ _RUN_OPTIONS = {
     "scale": _REAL,
     "softcap": _REAL,
     "sinks": _OPTIONAL_TENSOR,
+    "alibi_slopes": _OPTIONAL_TENSOR,
     "mask": _OPTIONAL_TENSOR,
     "return_lse": _FLAG,
     **_SCALES,
@@ -171,8 +173,12 @@ def _run_by_number(plan: int, **arguments: Any) -> Any:
     return _operations.run_plan(found, **arguments)
 
 
-def _like_q(q: Tensor, **_: Any) -> tuple[Tensor, tuple[int, ...]]:
-    return q, tuple(q.shape)
+def _dense_output(q: Tensor, v: Tensor, layout: str = "NHD", **_: Any) -> tuple[Tensor, tuple[int, ...]]:
+    return q, (*q.shape[:-1], math.prod(v.shape[-2 if layout == "packed4" else -1 :]))
+
+
+def _paged_output(q: Tensor, v_pages: Tensor, **_: Any) -> tuple[Tensor, tuple[int, ...]]:
+    return _dense_output(q, v_pages)
 
 
 def _like_v_a(v_a: Tensor, **_: Any) -> tuple[Tensor, tuple[int, ...]]:
@@ -189,8 +195,12 @@ def _tensors(*names: str, kind: _Kind = _TENSOR) -> dict[str, _Kind]:
 
 _PAGED = {**_tensors("q", "k_pages", "v_pages"), "plan": _INTEGER, **_RUN_OPTIONS}
 # Without a capacity, a CUDA graph could not follow the plan's updates.
-_run_plan = _Operation("run_plan", "Plan.run", _run_by_number, _PAGED, _like_q, (torch.Tag.cudagraph_unsafe,))
-_run_plan_with_capacity = _Operation("run_plan_with_capacity", "Plan.run", _run_by_number, _PAGED, _like_q)
+_run_plan = _Operation(
+    "run_plan", "Plan.run", _run_by_number, _PAGED, _paged_output, (torch.Tag.cudagraph_unsafe,)
+)
+_run_plan_with_capacity = _Operation(
+    "run_plan_with_capacity", "Plan.run", _run_by_number, _PAGED, _paged_output
+)
 
 
 def run_plan(number: int, has_capacity: bool, **arguments: Any) -> Any:
@@ -217,13 +227,16 @@ attention = _define(
         "batch_invariant": _FLAG,
         **_RUN_OPTIONS,
     },
-    _like_q,
+    _dense_output,
 )
 append_kv = _define(
     "append_kv",
     {
-        **_tensors("k_pages", "v_pages", kind=_WRITTEN),
-        **_tensors("k", "v", "slots"),
+        "k_pages": _WRITTEN,
+        "v_pages": _OPTIONAL_WRITTEN,
+        "k": _TENSOR,
+        "v": _OPTIONAL_TENSOR,
+        "slots": _TENSOR,
         "layout": _WORD,
         **_SCALES,
     },

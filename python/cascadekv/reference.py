@@ -7,13 +7,15 @@ They return new float64 NumPy arrays, so the options that only say where or how 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._operations.tables import PageTable, Tables
+from ._operations.tables import Level, PageTable, Ragged, Tables
 from .typing import (
     Capacity,
     DeviceLike,
@@ -81,11 +83,11 @@ def attention(
     queries, keys, values = _floats(q), _floats(k), _floats(v)
     layout = run_options.get("layout", "NHD")
     if layout == "packed4":
-        keys, values = (x.reshape(*x.shape[:-2], queries.shape[-1]) for x in (keys.swapaxes(-3, -2), values))
+        keys, values = (x.reshape(*x.shape[:-2], 4 * x.shape[-2]) for x in (keys.swapaxes(-3, -2), values))
     if layout != "NHD":
         keys, values = keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
     mask = rules.mask(queries.shape)
-    result = State(np.empty(queries.shape), np.empty(queries.shape[:-1]))
+    result = State(np.empty((*queries.shape[:-1], values.shape[-1])), np.empty(queries.shape[:-1]))
     for entry in np.ndindex(queries.shape[:-3]):
         result.out[entry], result.lse[entry] = rules.attend(
             queries[entry], keys[entry], values[entry], mask[entry]
@@ -119,9 +121,12 @@ def paged_attention(
     queries = _floats(q)
     mask = rules.mask(queries.shape)
     pools = [pool if hasattr(pool, "__getitem__") else _host(pool) for pool in (k_pages, v_pages)]
+    if isinstance(table, Ragged):
+        pools = [pool[None] for pool in pools]
     places = _places(table)
     counts = [1] * len(places) if q_lens is None else _host(q_lens).tolist()
-    result = State(np.full(queries.shape, np.nan), np.full(queries.shape[:-1], np.nan))
+    row_heads = queries.shape[:-1]
+    result = State(np.full((*row_heads, pools[1].shape[-1]), np.nan), np.full(row_heads, np.nan))
     first_row = 0
     for (pages, slots), count in zip(places, counts, strict=True):
         rows = slice(first_row, first_row + count)
@@ -163,7 +168,7 @@ class _Rules:
         if self.window is not None:
             first_seen = max(0, len(k) - rows - self.window + 1)
             k, v = k[first_seen:], v[first_seen:]
-        out, lse = np.empty(q.shape), np.empty((rows, heads))
+        out, lse = np.empty((rows, heads, v.shape[-1])), np.empty((rows, heads))
         step = max(1, _MAX_SCORES // max(1, heads * len(k)))
         for first in range(0, rows, step):
             some = slice(first, first + step)
@@ -178,7 +183,7 @@ class _Rules:
             ]
             if self.options.get("sinks") is not None:
                 sinks = np.broadcast_to(_floats(self.options["sinks"]), (len(positions), heads))
-                parts.append((np.zeros_like(q[some]), sinks))
+                parts.append((np.zeros_like(out[some]), sinks))
             out[some], lse[some] = _merge(*map(np.stack, zip(*parts, strict=True)))
         return out, lse
 
@@ -194,11 +199,13 @@ class _Rules:
         scores = _per_kv_head(q, k.transpose(1, 2, 0)) * (dim**-0.5 if scale is None else scale)
         if cap is not None:
             scores = cap * np.tanh(scores / cap)
+        distance = positions[:, None, None] - np.arange(tokens)
+        if self.options.get("alibi_slopes") is not None:
+            scores = scores - _floats(self.options["alibi_slopes"])[:, None] * distance
         if masked := min(tokens, bias.shape[-1]):
             tail = bias[..., -masked:]
             with np.errstate(invalid="ignore"):
                 scores[..., -masked:] = np.where(tail == -np.inf, -np.inf, scores[..., -masked:] + tail)
-        distance = positions[:, None, None] - np.arange(tokens)
         hidden = (distance < 0) & bool(self.causal)
         if self.window is not None:
             hidden |= distance >= self.window
@@ -249,13 +256,17 @@ def _places(table: Tables) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
             (indices[first + np.arange(length) // size], np.arange(length) % size)
             for first, length in zip(table.indptr[:-1], table.lengths, strict=True)
         ]
+    if isinstance(table, Ragged):
+        bounds = np.cumsum([0, *_host(table.lengths).tolist()])
+        return [(np.zeros(end - first, np.int64), np.arange(first, end)) for first, end in pairwise(bounds)]
+    given: Sequence[Level] = table
     levels = [
         [
             node
             for node, users in zip(_places(level.table), _host(level.requests), strict=True)
             for _ in range(users)
         ]
-        for level in table
+        for level in given
     ]
     return [
         (np.concatenate([pages for pages, _ in path]), np.concatenate([slots for _, slots in path]))

@@ -57,7 +57,7 @@ class Capacity(NamedTuple):
     requests: int
     rows: int
     table_entries: int
-    """The pages that the lengths cover, over all rows of the table."""
+    """The pages that the lengths cover, over all rows of the table. For `Ragged`, the tokens."""
 
 
 class RunOptions(TypedDict, total=False):
@@ -72,6 +72,8 @@ class RunOptions(TypedDict, total=False):
     """Turns a score into `softcap * tanh(score / softcap)`, before the mask."""
     sinks: Tensor | None
     """`[q_heads]` logits that join each row's softmax with a zero value, and count in its LSE."""
+    alibi_slopes: Tensor | None
+    """float32 `[q_heads]`. After the soft cap, a score gains `slope * (key position - query position)`."""
     mask: Tensor | None
     """`[rows, M]` or `[rows, q_heads, M]` over the last M keys of each request. It is bool (True is visible)
     or additive (float32 or the dtype of `q`; -1e38 and below hide the key)."""

@@ -106,6 +106,7 @@ struct HopperVariant {
   std::optional<DType> kv_dtype{};
   std::optional<double> softcap{};
   bool has_mask = false;
+  bool has_alibi = false;
   bool has_capacity = false;
 };
 
@@ -117,6 +118,7 @@ const std::array kHopperVariants{
     HopperVariant{.name = "tma+all", .softcap = 2, .has_mask = true},
     HopperVariant{.name = "gather", .page_size = 5},
     HopperVariant{.name = "gather+all", .page_size = 5, .softcap = 2},
+    HopperVariant{.name = "tma+all", .has_alibi = true},
     HopperVariant{.name = "float8", .kv_dtype = DType::float8_e4m3fn},
     HopperVariant{.name = "float8+all", .kv_dtype = DType::float8_e4m3fn, .softcap = 2},
 };
@@ -129,6 +131,7 @@ Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random
   Problem problem = Problem::normal(scenario, heads, random);
   problem.options.softcap = variant.softcap;
   if (variant.has_mask) problem.mask = random.normal({problem.q.shape[0], 200}, DType::float32);
+  if (variant.has_alibi) problem.alibi_slopes = filled(0.02, {heads.q_heads}, DType::float32);
   return problem;
 }
 

@@ -37,7 +37,7 @@ Tensor unflattened(Tensor tensor, int axis, int64_t inner) {
 constexpr auto kDims = {1, 20, 64, 64, 80, 128, 128, 128, 256, 260};
 constexpr auto kDTypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32};
 
-/// Numbers the pairs of a dim and a dtype from 0. Two pairs share no Vulkan pipeline for attention.
+/// Numbers the pairs of a dim and a dtype from 0. Two pairs share few Vulkan pipelines for attention.
 int pair_number(const HeadShape& heads) {
   const std::set<int64_t> dims(kDims.begin(), kDims.end());
   const std::set<DType> dtypes(kDTypes);
@@ -49,7 +49,10 @@ class RandomAttention : public DeviceTest {
  protected:
   HeadShape draw_heads() {
     const int64_t kv_heads = random.pick({1, 2, 3});
-    return {kv_heads * random.pick({1, 1, 2, 3, 4, 7}), kv_heads, random.pick(kDims), random.pick(kDTypes)};
+    HeadShape heads{kv_heads * random.pick({1, 1, 2, 3, 4, 7}), kv_heads, random.pick(kDims),
+                    random.pick(kDTypes)};
+    if (random.chance(0.15)) heads.v_head_dim = random.pick({4, 48, 136});
+    return heads;
   }
 
   Problem draw_problem(Scenario scenario, const HeadShape& heads) {
@@ -72,6 +75,7 @@ class RandomAttention : public DeviceTest {
                   problem.options};
     if (problem.mask) placed.options.mask = stage.place(*problem.mask);
     if (problem.sinks) placed.options.sinks = stage.place(*problem.sinks);
+    if (problem.alibi_slopes) placed.options.alibi_slopes = stage.place(*problem.alibi_slopes);
     for (Scale* scale : {&placed.options.scales.k, &placed.options.scales.v}) {
       if (auto* each = std::get_if<Tensor>(scale)) *each = stage.place(*each);
     }
@@ -80,12 +84,14 @@ class RandomAttention : public DeviceTest {
 
   static void expect_right(const Problem& problem, const Placed& placed, const Stage& stage) {
     const HeadShape& heads = problem.heads;
-    const bool is_unit_normal = !problem.options.scale && !problem.mask && problem.k.dtype == heads.dtype;
+    const bool is_unit_normal =
+        !problem.options.scale && !problem.mask && !problem.alibi_slopes && problem.k.dtype == heads.dtype;
     const Bound bound =
-        is_unit_normal ? Bound::per_vector(heads.dtype, heads.head_dim) : Bound::per_element(heads.dtype);
-    EXPECT_TRUE(matches(Result::copied_from(placed.result), problem.oracle(), bound)) << text(
-        "heads ", heads.q_heads, '/', heads.kv_heads, ", dim ", heads.head_dim, ", ", name_of(heads.dtype),
-        " on ", name_of(problem.k.dtype), ", pages of ", problem.scenario.page_size());
+        is_unit_normal ? Bound::per_vector(heads.dtype, problem.v.shape[3]) : Bound::per_element(heads.dtype);
+    EXPECT_TRUE(matches(Result::copied_from(placed.result), problem.oracle(), bound))
+        << text("heads ", heads.q_heads, '/', heads.kv_heads, ", dims ", heads.head_dim, '/',
+                problem.v.shape[3], ", ", name_of(heads.dtype), " on ", name_of(problem.k.dtype),
+                ", pages of ", problem.scenario.page_size());
     EXPECT_TRUE(stage.has_intact_guards());
   }
 
@@ -143,6 +149,11 @@ class RandomAttention : public DeviceTest {
     if (random.chance(0.2)) problem.options.softcap = random.uniform(1, 30);
     if (random.chance(0.2)) problem.options.lse_base = LseBase::two;
     if (random.chance(0.2)) problem.sinks = random.normal({heads}, DType::float32);
+    if (random.chance(0.2)) {
+      Values slopes(heads);
+      for (double& slope : slopes) slope = random.uniform(-0.01, 0.1);
+      problem.alibi_slopes = array_of(slopes, {heads}, DType::float32);
+    }
     if (random.chance(0.6)) return;
     const int64_t columns = random.pick({1, 9, 150});
     const Shape shape = random.chance(0.5) ? Shape{rows, columns} : Shape{rows, heads, columns};

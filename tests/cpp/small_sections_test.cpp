@@ -71,7 +71,7 @@ TEST_P(Mobile, ReadsASliceOfAPackedCache) {
   packed.v = v_cache;
   packed.options.layout = Layout::packed4;
   packed = packed.on(device);
-  const Result result = packed.blank_result();
+  const Result result = problem.on(device).blank_result();
   attention(packed.q, packed.k.slice(2, 0, keys), packed.v.slice(1, 0, keys), result.output(),
             packed.scenario.options, packed.run_options());
   EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_vector(dtype, dim)));
@@ -93,6 +93,24 @@ TEST_P(Shapes, KeepTheLastChannel) {
     EXPECT_TRUE(
         matches(problem.on(device).run_paged(), problem.oracle(), Bound::per_element(cell().dtype())));
   }
+}
+
+using Widths = DeviceTest;
+CASCADEKV_INSTANTIATE(Small, Widths, matrix_on_each_family("widths"));
+
+TEST_P(Widths, DecodeAndAppend) {
+  const auto [qk_dim, v_dim] = cell().pair("dims");
+  Scenario scenario = shared_prefix(80, {5, 18, 33}, 1, 16, random);
+  scenario.q_lens[0] = 5;
+  scenario.options = {.causal = true, .share = Share::always};
+  Problem problem = Problem::normal(scenario, {4, 1, qk_dim, cell().dtype(), v_dim}, random);
+  if (cell().word("form") == "alibi")
+    problem.alibi_slopes = array_of({0.5, 0.1, 0.01, 0}, {4}, DType::float32);
+  Problem placed = problem.on(device);
+  if (cell().word("form") == "latent" && v_dim <= qk_dim) {
+    for (Problem* each : {&problem, &placed}) static_cast<Tensor&>(each->v) = each->k.slice(3, 0, v_dim);
+  }
+  EXPECT_TRUE(matches(placed.run_paged(), problem.oracle(), Bound::per_vector(cell().dtype(), v_dim)));
 }
 
 class Known : public DeviceTest {

@@ -17,14 +17,15 @@ namespace cascadekv {
 struct HeadShape {
   std::int64_t q_heads = 0;  ///< A multiple of kv_heads.
   std::int64_t kv_heads = 0;
-  std::int64_t head_dim = 0;  ///< 1 to 512.
+  std::int64_t head_dim = 0;  ///< Of Q and K: 1 to 576.
   DType dtype = DType::float16;
+  std::optional<std::int64_t> v_head_dim{};  ///< Of V and the output: 1 to 512, and by default head_dim.
 };
 
 /// The requests of one step. Query i of a request's n sits at position length - n + i.
 struct Batch {
-  /// An ordinary table, or explicit levels from root to leaves.
-  std::variant<PageTable, std::span<const Level>> table;
+  /// An ordinary table, explicit levels from root to leaves, or unpaged keys.
+  std::variant<PageTable, std::span<const Level>, Ragged> table;
   /// Queries for each request; one each by default.
   std::optional<std::span<const std::int32_t>> q_lens{};
 };
@@ -35,7 +36,7 @@ enum class Share : std::uint8_t { automatic, always, off };
 struct Capacity {
   std::int64_t requests = 0;
   std::int64_t rows = 0;
-  std::int64_t table_entries = 0;  ///< The pages that the lengths cover, over all rows of the table.
+  std::int64_t table_entries = 0;  ///< The pages that the lengths cover, over all rows. Ragged: the tokens.
 };
 
 struct PlanOptions {
@@ -50,7 +51,7 @@ struct PlanOptions {
   std::optional<Capacity> capacity{};
 };
 
-/// score = scale * q.k, then softcap * tanh(score / softcap), then the mask.
+/// score = scale * q.k, then softcap * tanh(score / softcap), then ALiBi and the mask.
 struct RunOptions {
   Layout layout = Layout::nhd;
   std::optional<double> scale{};  ///< Defaults to 1 / sqrt(dim).
@@ -62,10 +63,12 @@ struct RunOptions {
   LseBase lse_base = LseBase::e;
   CacheScales scales{};
   Allocator* allocator = nullptr;  ///< Lends a CUDA run its workspace; by default the library's own does.
+  /// float32 [q_heads]. A score gains slope * (key position - query position).
+  std::optional<Tensor> alibi_slopes{};
 };
 
 struct Output {
-  Tensor out;                   ///< The shape of q, in its dtype or float32.
+  Tensor out;                   ///< [rows, q_heads, v_head_dim], in the dtype of q or float32.
   std::optional<Tensor> lse{};  ///< float32, the shape of q without `dim`.
 };
 
@@ -79,7 +82,8 @@ class Plan {
   Plan& operator=(Plan&&) noexcept;
   ~Plan();
 
-  /// q is [rows, q_heads, dim], the requests back to back.
+  /// q is [rows, q_heads, dim], the requests back to back. For latent attention, v_pages is a view of the
+  /// leading channels of k_pages.
   KernelChoice run(const Tensor& q, const Tensor& k_pages, const Tensor& v_pages, const Output& output,
                    const RunOptions& options = {}, Stream stream = {});
   /// Plans another batch into the same buffers. If it throws, the plan is as it was. Without a capacity,

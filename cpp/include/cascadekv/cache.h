@@ -26,7 +26,10 @@ struct CacheOptions {
   /// For float8: a number, or float32 [layers] or [layers, kv_heads] on any device. Without one, a layer
   /// takes the scale that its first `attend` is given, or else fits one for each head to its first tokens.
   CacheScales scales{};
-  std::shared_ptr<Allocator> allocator{};  ///< For a CUDA pool; by default the library's own.
+  std::shared_ptr<Allocator> allocator{};    ///< For a CUDA pool; by default the library's own.
+  std::optional<std::int64_t> v_head_dim{};  ///< By default head_dim.
+  /// V is the first v_head_dim channels of K, which is stored once. In float8 both have K's scale.
+  bool latent = false;
 };
 
 /// One page spans all layers.
@@ -39,8 +42,8 @@ struct PageCounts {
 
 /// One layer of the pool. The tensors are the cache's own until the pool moves.
 struct LayerArrays {
-  Tensor k_pages;  ///< [pages, page_size, kv_heads, dim]
-  Tensor v_pages;
+  Tensor k_pages;                 ///< [pages, page_size, kv_heads, dim]
+  Tensor v_pages;                 ///< Of a latent cache: a view of k_pages.
   std::optional<Tensor> k_scale;  ///< For float8: float32 [kv_heads].
   std::optional<Tensor> v_scale;
   std::vector<std::shared_ptr<void>> memory;  ///< Keeps the tensors' memory allocated.
@@ -83,12 +86,15 @@ class Step {
  public:
   /// Stores k and v [rows, kv_heads, dim] in one layer, then attends causally with q [rows, q_heads, dim].
   /// The rows are the new tokens, sequence after sequence. It cannot be captured in a CUDA graph.
-  KernelChoice attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+  /// A latent cache takes no v.
+  KernelChoice attend(std::int64_t layer, const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
                       const Output& output, std::optional<std::int64_t> window = {},
                       const RunOptions& options = {}, Stream stream = {});
   /// For a caller that runs append_kv and a plan on KVCache::arrays, as a CUDA graph must. The new tokens
   /// then count as stored in every layer.
   StepTable hand_over();
+  /// The dim of `attend`'s output.
+  [[nodiscard]] std::int64_t v_head_dim() const;
 
  private:
   friend class CacheState;

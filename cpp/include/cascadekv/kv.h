@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <variant>
 
@@ -31,6 +32,11 @@ struct Level {
   std::span<const std::int32_t> requests;
 };
 
+/// Host data. The requests' keys lie back to back in K and V that have the shape of one page.
+struct Ragged {
+  std::span<const std::int32_t> lengths;
+};
+
 struct PageCopy {
   std::int32_t source;
   std::int32_t target;
@@ -48,14 +54,15 @@ struct CacheScales {
 /// or the token index in a dense cache. Slot -1 is skipped. Any other slot outside the cache is a ValueError:
 /// from this call if the slots are in host memory, or else from the device's first call after the kernel ran.
 /// k and v have the cache's dtype. A float8 cache also takes wider ones, which it scales, rounds and
-/// saturates.
-void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               const Tensor& slots, Layout layout = Layout::nhd, const Placement& placement = {},
-               const CacheScales& scales = {});
+/// saturates. A latent cache has no v_pages and no v. v_pages may be k_pages shifted along its first axis, as
+/// long as no key lands on a value.
+void append_kv(const Tensor& k_pages, const std::optional<Tensor>& v_pages, const Tensor& k,
+               const std::optional<Tensor>& v, const Tensor& slots, Layout layout = Layout::nhd,
+               const Placement& placement = {}, const CacheScales& scales = {});
 /// The same with slots in host memory, which are read before the call returns. On CUDA that needs neither an
 /// upload nor a wait, and a graph keeps the slots that it captured. Vulkan does not take them.
-void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               std::span<const std::int64_t> slots, Layout layout = Layout::nhd,
-               const Placement& placement = {}, const CacheScales& scales = {});
+void append_kv(const Tensor& k_pages, const std::optional<Tensor>& v_pages, const Tensor& k,
+               const std::optional<Tensor>& v, std::span<const std::int64_t> slots,
+               Layout layout = Layout::nhd, const Placement& placement = {}, const CacheScales& scales = {});
 
 }  // namespace cascadekv

@@ -1,5 +1,7 @@
 #include "api/append.h"
 
+#include <unordered_set>
+
 #include "api/cache_view.h"
 #include "api/views.h"
 #include "cascadekv/kv.h"
@@ -8,12 +10,20 @@ namespace cascadekv {
 namespace {
 
 /// Checks all but the slots.
-CacheArgument check_append(Call& call, const Tensor& k_pages, const Tensor& v_pages, const Tensor& k,
-                           const Tensor& v, Layout layout, const CacheScales& scales) {
+CacheArgument check_append(Call& call, const Tensor& k_pages, const std::optional<Tensor>& v_pages,
+                           const Tensor& k, const std::optional<Tensor>& v, Layout layout,
+                           const CacheScales& scales) {
   const bool is_dense = layout == Layout::packed4 || k_pages.rank == 3;
   const CacheShape shape = is_dense ? CacheShape{layout, std::nullopt, {"tokens"}}
                                     : CacheShape{layout, Axis{"pages"}, {"page_size"}};
-  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, scales, shape, true);
+  if (v_pages.has_value() != v.has_value()) {
+    call.fail(v ? "v" : "v_pages", " is given without ", v ? "v_pages" : "v",
+              ", expected both, or for a latent cache neither");
+  }
+  if (!v && scales.v.index() != 0) call.fail("v_scale is given without v, expected k_scale alone");
+  std::optional<Argument> values;
+  if (v_pages) values.emplace("v_pages", *v_pages);
+  const CacheArgument cache(call, {"k_pages", k_pages}, values, scales, shape, true);
   const bool is_quantized = k_pages.dtype == DType::float8_e4m3fn && k.dtype != k_pages.dtype;
   if (is_quantized) {
     call.floating({"k", k});
@@ -24,20 +34,31 @@ CacheArgument check_append(Call& call, const Tensor& k_pages, const Tensor& v_pa
   return cache;
 }
 
-void check_host_slots(const Call& call, IndexView slots, int64_t tokens, const CacheView& format) {
+void check_host_slots(const Call& call, IndexView slots, int64_t tokens, const CacheArgument& cache) {
+  const CacheView& format = cache.format();
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t slot = slots[token];
     if (slot == -1 || (slot >= 0 && format.page_size > 0 && slot / format.page_size < format.pages)) continue;
     call.fail("slots[", token, "] is ", slot, ", expected -1 or one of the cache's ",
               format.pages * format.page_size, " slots");
   }
+  if (cache.slot_shift() == 0) return;
+  std::unordered_set<int64_t> key_slots;
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (slots[token] != -1) key_slots.insert(slots[token]);
+  }
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (slots[token] == -1 || !key_slots.contains(slots[token] + cache.slot_shift())) continue;
+    call.fail("v_pages overlaps k_pages, and the value of slot ", slots[token],
+              " would land on the key of slot ", slots[token] + cache.slot_shift());
+  }
 }
 
-void launch(const Call& call, Staging& staging, const CacheArgument& cache, const Tensor& k, const Tensor& v,
-            IndexView slots, bool has_host_slots, Stream stream) {
+void launch(const Call& call, Staging& staging, const CacheArgument& cache, const Tensor& k,
+            const std::optional<Tensor>& v, IndexView slots, bool has_host_slots, Stream stream) {
   const AppendArguments arguments{.cache = cache.view(staging),
                                   .k = rows_view(staging.input(k)),
-                                  .v = rows_view(staging.input(v)),
+                                  .v = v ? rows_view(staging.input(*v)) : RowsView{},
                                   .slots = slots,
                                   .tokens = static_cast<int32_t>(k.shape[0]),
                                   .has_host_slots = has_host_slots};
@@ -47,28 +68,29 @@ void launch(const Call& call, Staging& staging, const CacheArgument& cache, cons
 
 }  // namespace
 
-void check_new_tokens(Call& call, const Tensor& k, const Tensor& v, DType dtype, Axis tokens,
+void check_new_tokens(Call& call, const Tensor& k, const std::optional<Tensor>& v, DType dtype, Axis tokens,
                       const CacheView& format) {
   call.dtype({"k", k}, {dtype});
-  call.dtype({"v", v}, {dtype});
+  if (v) call.dtype({"v", *v}, {dtype});
   call.input({"k", k}, {tokens, {"kv_heads", format.kv_heads}, {"dim", format.qk_dim}});
   tokens.size = call.extent({"k", k}, 0);
-  call.input({"v", v}, {tokens, {"kv_heads", format.kv_heads}, {"dim", format.v_dim}});
+  if (v) call.input({"v", *v}, {tokens, {"kv_heads", format.kv_heads}, {"dim", format.v_dim}});
 }
 
-void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               const Tensor& slots, Layout layout, const Placement& placement, const CacheScales& scales) {
+void append_kv(const Tensor& k_pages, const std::optional<Tensor>& v_pages, const Tensor& k,
+               const std::optional<Tensor>& v, const Tensor& slots, Layout layout, const Placement& placement,
+               const CacheScales& scales) {
   Call call("append_kv", {"k_pages", k_pages}, placement);
   const CacheArgument cache = check_append(call, k_pages, v_pages, k, v, layout, scales);
   call.indices({"slots", slots}, {{"tokens", k.shape[0]}});
-  if (slots.device == Device{}) check_host_slots(call, index_view(slots), k.shape[0], cache.format());
+  if (slots.device == Device{}) check_host_slots(call, index_view(slots), k.shape[0], cache);
   Staging staging(call.device());
   launch(call, staging, cache, k, v, index_view(staging.input(slots)), false, placement.stream);
 }
 
-void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, const Tensor& v,
-               std::span<const std::int64_t> slots, Layout layout, const Placement& placement,
-               const CacheScales& scales) {
+void append_kv(const Tensor& k_pages, const std::optional<Tensor>& v_pages, const Tensor& k,
+               const std::optional<Tensor>& v, std::span<const std::int64_t> slots, Layout layout,
+               const Placement& placement, const CacheScales& scales) {
   Call call("append_kv", {"k_pages", k_pages}, placement);
   if (call.device().kind == DeviceKind::vulkan) {
     call.fail("slots is a span, which Vulkan does not take; pass a Tensor");
@@ -78,7 +100,7 @@ void append_kv(const Tensor& k_pages, const Tensor& v_pages, const Tensor& k, co
     call.fail("slots has ", slots.size(), " entries, expected ", k.shape[0], ", one for each token");
   }
   const IndexView view{slots.data(), true};
-  check_host_slots(call, view, k.shape[0], cache.format());
+  check_host_slots(call, view, k.shape[0], cache);
   Staging staging(call.device());
   launch(call, staging, cache, k, v, view, true, placement.stream);
 }

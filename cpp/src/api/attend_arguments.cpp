@@ -6,6 +6,14 @@
 
 namespace cascadekv {
 
+HeadDims checked_dims(const Call& call, int64_t head_dim, std::optional<int64_t> v_head_dim) {
+  const int32_t qk_dim = call.within("head_dim", head_dim, 1, kMaxQkDim);
+  if (!v_head_dim && qk_dim > kMaxVDim) {
+    call.fail("head_dim is ", qk_dim, ", which is too wide for V; expected a v_head_dim of 1 to ", kMaxVDim);
+  }
+  return {qk_dim, call.within("v_head_dim", v_head_dim.value_or(qk_dim), 1, kMaxVDim)};
+}
+
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options) {
   const DType kv_dtype = options.kv_dtype.value_or(shape.dtype);
   if (!is_floating(shape.dtype) || (!is_floating(kv_dtype) && kv_dtype != DType::float8_e4m3fn)) {
@@ -19,13 +27,11 @@ Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions&
   if (shape.q_heads % shape.kv_heads != 0) {
     call.fail("q_heads is ", shape.q_heads, ", expected a multiple of kv_heads, ", shape.kv_heads);
   }
-  if (shape.head_dim < 1 || shape.head_dim > kMaxHeadDim) {
-    call.fail("head_dim is ", shape.head_dim, ", expected 1 to ", kMaxHeadDim);
-  }
+  const auto [qk_dim, v_dim] = checked_dims(call, shape.head_dim, shape.v_head_dim);
   return {static_cast<int32_t>(shape.q_heads),
           static_cast<int32_t>(shape.kv_heads),
-          static_cast<int32_t>(shape.head_dim),
-          static_cast<int32_t>(shape.head_dim),
+          qk_dim,
+          v_dim,
           shape.dtype,
           kv_dtype,
           options.batch_invariant};
@@ -45,6 +51,10 @@ void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor
   if (options.sinks) {
     call.floating({"sinks", *options.sinks});
     call.input({"sinks", *options.sinks}, {{"q_heads", heads.q_heads}});
+  }
+  if (options.alibi_slopes) {
+    call.dtype({"alibi_slopes", *options.alibi_slopes}, {DType::float32});
+    call.input({"alibi_slopes", *options.alibi_slopes}, {{"q_heads", heads.q_heads}});
   }
   if (options.mask) {
     call.dtype({"mask", *options.mask}, {DType::boolean, DType::float32, heads.dtype});
@@ -72,6 +82,9 @@ AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheV
   if (output.lse) arguments.result.lse = rows_view(staging.output(*output.lse), is_batched);
   if (const auto& sinks = options.sinks) {
     arguments.result.sinks = {.data = staging.input(*sinks).data, .head_stride = 1, .dtype = sinks->dtype};
+  }
+  if (const auto& slopes = options.alibi_slopes) {
+    arguments.alibi_slopes = static_cast<const float*>(staging.input(*slopes).data);
   }
   if (const auto& mask = options.mask; mask && mask->elements() > 0) {
     arguments.mask = rows_view(staging.input(*mask), is_batched, mask->rank == q.rank);

@@ -7,6 +7,13 @@
 
 namespace cascadekv {
 
+struct HeadDims {
+  int32_t qk;
+  int32_t v;
+};
+
+HeadDims checked_dims(const Call& call, int64_t head_dim, std::optional<int64_t> v_head_dim);
+
 Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions& options);
 
 /// `rows` is the shape of q before its heads: [rows] or [batch, rows]. The cache and its scales are left out.

@@ -69,10 +69,11 @@ KernelChoice paged_attention(const Tensor& q, const Tensor& k_pages, const Tenso
   Call call("paged_attention", {"q", q}, placement);
   call.floating({"q", q});
   call.input({"q", q}, {{"rows"}, {"q_heads"}, {"dim"}});
-  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, run_options.scales,
-                            {paged_layout(call, run_options.layout), Axis{"pages"}, {"page_size"}});
+  const CacheArgument cache(
+      call, {"k_pages", k_pages}, Argument{"v_pages", v_pages}, run_options.scales,
+      pool_shape(call, run_options.layout, std::holds_alternative<Ragged>(batch.table)));
   const PlanOptions options = noticing_float8(plan_options, k_pages);
-  const HeadShape shape{q.shape[1], cache.format().kv_heads, q.shape[2], q.dtype};
+  const HeadShape shape{q.shape[1], cache.format().kv_heads, q.shape[2], q.dtype, cache.format().v_dim};
   LoadedPlan plan(call, checked_heads(call, shape, options), options);
   plan.load(call, batch, placement.stream);
   return plan.run_paged(call, q, k_pages, v_pages, output, run_options, placement.stream);
@@ -92,11 +93,11 @@ KernelChoice attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
   const PlanOptions options = noticing_float8(plan_options, k);
   call.dtype({"k", k}, {options.kv_dtype.value_or(q.dtype)});
   const CacheArgument cache(
-      call, {"k", k}, {"v", v}, run_options.scales,
+      call, {"k", k}, Argument{"v", v}, run_options.scales,
       {run_options.layout, is_batched ? std::optional(batch) : std::nullopt, {"tokens"}, Axis::kAny, dim});
   const int64_t tokens = cache.format().page_size;
-  const Heads heads =
-      checked_heads(call, {q.shape[first + 1], cache.format().kv_heads, dim, q.dtype}, options);
+  const Heads heads = checked_heads(
+      call, {q.shape[first + 1], cache.format().kv_heads, dim, q.dtype, cache.format().v_dim}, options);
   check_attend(call, heads, (is_batched ? Axes{batch} : Axes{}).then({{"rows", rows}}), q, output,
                run_options);
 

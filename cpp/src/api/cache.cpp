@@ -23,9 +23,9 @@ Sequence Sequence::fork() const {
   return std::move(cache->fork(*this, 1).front());
 }
 
-KernelChoice Step::attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                          const Output& output, std::optional<std::int64_t> window, const RunOptions& options,
-                          Stream stream) {
+KernelChoice Step::attend(std::int64_t layer, const Tensor& q, const Tensor& k,
+                          const std::optional<Tensor>& v, const Output& output,
+                          std::optional<std::int64_t> window, const RunOptions& options, Stream stream) {
   const auto turn = cache_->enter();
   return cache_->attend(*body_, layer, q, k, v, output, window, options, stream);
 }
@@ -34,6 +34,8 @@ StepTable Step::hand_over() {
   const auto turn = cache_->enter();
   return cache_->hand_over(*body_);
 }
+
+std::int64_t Step::v_head_dim() const { return cache_->pool().format().v_dim; }
 
 KVCache::KVCache(const CacheOptions& options, Device device)
     : state_(std::make_shared<CacheState>(Call("KVCache", resolve_for("KVCache", device), "the cache"),

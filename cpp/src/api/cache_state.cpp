@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "api/attend_arguments.h"
+
 namespace cascadekv {
 namespace {
 
@@ -28,13 +30,17 @@ CacheView checked_format(const Call& call, const CacheOptions& options) {
   if (stored != DType::float8_e4m3fn && (options.scales.k.index() != 0 || options.scales.v.index() != 0)) {
     call.fail("a scale is given for pages of ", name_of(stored), ", expected kv_dtype='float8_e4m3fn'");
   }
-  const int32_t dim = call.within("head_dim", options.head_dim, 1, kMaxHeadDim);
+  const auto [qk_dim, v_dim] = checked_dims(call, options.head_dim, options.v_head_dim);
+  if (options.latent && v_dim > qk_dim) {
+    call.fail("v_head_dim is ", v_dim, ", expected at most head_dim, ", qk_dim, ", in a latent cache");
+  }
+  check_latent_scales(call, options.latent, options.scales);
   return {.k = {},
           .v = {},
           .page_size = call.within("page_size", options.page_size, 1, kMaxCount),
           .kv_heads = call.within("kv_heads", options.kv_heads, 1, kMaxHeads),
-          .qk_dim = dim,
-          .v_dim = dim,
+          .qk_dim = qk_dim,
+          .v_dim = v_dim,
           .dtype = stored};
 }
 
@@ -69,11 +75,12 @@ CacheState::CacheState(const Call& call, const CacheOptions& options)
       max_pages_(checked_max_pages(call, options)),
       min_pages_(call.within("min_pages", options.min_pages, 0, max_pages_.value_or(kMaxPages))),
       pool_(backend_, device_, device_.kind == DeviceKind::cuda ? options.allocator : nullptr, layers_,
-            checked_format(call, options)),
+            checked_format(call, options), options.latent),
       blocks_(static_cast<int32_t>(options.page_size)) {
   if (pool_.format().dtype == DType::float8_e4m3fn) {
     k_scales_.emplace(call, "k_scale", options.scales.k, layers_, pool_.format().kv_heads);
-    v_scales_.emplace(call, "v_scale", options.scales.v, layers_, pool_.format().kv_heads);
+    if (!options.latent)
+      v_scales_.emplace(call, "v_scale", options.scales.v, layers_, pool_.format().kv_heads);
   }
   pool_.resize(min_pages_, 0);
 }

@@ -63,6 +63,13 @@ struct Step::Body {
   std::shared_ptr<void> device_slots;  ///< For Vulkan, whose kernels cannot take them from the host.
 };
 
+inline void check_latent_scales(const Call& call, bool is_latent, const CacheScales& scales) {
+  if (is_latent && scales.v.index() != 0) {
+    call.fail(
+        "v_scale is given for a latent cache, whose values have the keys' scale; expected k_scale alone");
+  }
+}
+
 class CacheState : public std::enable_shared_from_this<CacheState> {
  public:
   CacheState(const Call& call, const CacheOptions& options);
@@ -85,7 +92,7 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   void remember(const Sequence& sequence, std::span<const int32_t> tokens);
   void forget();
   KernelChoice attend(Step::Body& step, int64_t layer_index, const Tensor& q, const Tensor& k,
-                      const Tensor& v, const Output& output, std::optional<int64_t> window,
+                      const std::optional<Tensor>& v, const Output& output, std::optional<int64_t> window,
                       const RunOptions& options, Stream stream);
   StepTable hand_over(Step::Body& step);
   [[nodiscard]] LayerArrays arrays(int64_t layer_index) const;
@@ -121,8 +128,8 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   cache::Pool pool_;
   cache::BlockManager blocks_;
   std::optional<Float8Scales> k_scales_;
-  std::optional<Float8Scales> v_scales_;
-  int32_t peak_pages_ = 0;  // The most that were occupied since the pool last shrank.
+  std::optional<Float8Scales> v_scales_;  // A latent cache has none.
+  int32_t peak_pages_ = 0;                // The most that were occupied since the pool last shrank.
 
   std::list<SequenceRecord> records_;
   std::shared_ptr<DroppedSequences> dropped_ = std::make_shared<DroppedSequences>();

@@ -80,8 +80,8 @@ LoadedPlan& CacheState::plan_for(const Call& call, Step::Body& step, const Heads
 }
 
 KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Tensor& q, const Tensor& k,
-                                const Tensor& v, const Output& output, std::optional<int64_t> window,
-                                const RunOptions& options, Stream stream) {
+                                const std::optional<Tensor>& v, const Output& output,
+                                std::optional<int64_t> window, const RunOptions& options, Stream stream) {
   Call call = this->call("Step.attend");
   check_is_live(call, step);
   if (backend_.is_capturing(stream)) {
@@ -91,12 +91,17 @@ KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Ten
   const int32_t layer = call.within("layer", layer_index, 0, layers_ - 1);
   check_is_readable(call, step, layer);
   if (options.layout != Layout::nhd) call.fail("layout is given, but a cache has its own");
+  if (v.has_value() == pool_.is_latent()) {
+    call.fail(v ? "v is given for a latent cache, whose values are a part of k"
+                : "v is missing, and the cache is not latent");
+  }
+  check_latent_scales(call, pool_.is_latent(), options.scales);
 
   const CacheView& format = pool_.format();
   const Axis rows{"rows", step.rows};
   call.shape({"q", q}, {rows, {"q_heads"}, {"dim", format.qk_dim}});
-  const Heads heads =
-      checked_heads(call, {q.shape[1], format.kv_heads, format.qk_dim, dtype_}, {.kv_dtype = format.dtype});
+  const Heads heads = checked_heads(call, {q.shape[1], format.kv_heads, format.qk_dim, dtype_, format.v_dim},
+                                    {.kv_dtype = format.dtype});
   check_attend(call, heads, {rows}, q, output, options);
   check_new_tokens(call, k, v, dtype_, rows, format);
   check_scale(call, "k_scale", options.scales.k, format);
@@ -116,17 +121,17 @@ KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Ten
       return scales.view(layer);
     };
     cache.k_scale = settle(*k_scales_, k_scale, k, cache.k.data);
-    cache.v_scale = settle(*v_scales_, v_scale, v, cache.v.data);
+    cache.v_scale = v_scales_ && v ? settle(*v_scales_, v_scale, *v, cache.v.data) : cache.k_scale;
   }
 
   Staging staging(device_);
-  const AppendArguments append{
-      .cache = cache,
-      .k = rows_view(staging.input(k)),
-      .v = rows_view(staging.input(v)),
-      .slots = {step.device_slots ? step.device_slots.get() : step.slots.data(), true},
-      .tokens = step.rows,
-      .has_host_slots = !step.device_slots};
+  AppendArguments append{.cache = cache,
+                         .k = rows_view(staging.input(k)),
+                         .v = v ? rows_view(staging.input(*v)) : RowsView{},
+                         .slots = {step.device_slots ? step.device_slots.get() : step.slots.data(), true},
+                         .tokens = step.rows,
+                         .has_host_slots = !step.device_slots};
+  if (!v) append.cache.v_dim = 0;
   const AttendArguments attend = attend_arguments(staging, q, cache, output, options);
   const KernelChoice kernel = ordered_with_pool(device_, stream, [&] {
     if (step.rows > 0) call.backend().append(append, stream);
@@ -138,7 +143,7 @@ KernelChoice CacheState::attend(Step::Body& step, int64_t layer_index, const Ten
 }
 
 bool CacheState::is_fitting_scales() const {
-  return k_scales_ && v_scales_ && (k_scales_->is_fitting() || v_scales_->is_fitting());
+  return (k_scales_ && k_scales_->is_fitting()) || (v_scales_ && v_scales_->is_fitting());
 }
 
 void CacheState::check_scales_are_fixed(const Call& call) const {
@@ -167,16 +172,17 @@ LayerArrays CacheState::arrays(int64_t layer_index) const {
   const auto pages = [&](void* data, int64_t dim) {
     return Tensor::contiguous(data, view.dtype, {view.pages, view.page_size, view.kv_heads, dim}, device_);
   };
-  LayerArrays arrays{
-      pages(view.k.data, view.qk_dim), pages(view.v.data, view.v_dim), {}, {}, pool_.memory(layer)};
-  if (k_scales_ && v_scales_) {
+  const Tensor keys = pages(view.k.data, view.qk_dim);
+  const Tensor values = pool_.is_latent() ? keys.slice(3, 0, view.v_dim) : pages(view.v.data, view.v_dim);
+  LayerArrays arrays{keys, values, {}, {}, pool_.memory(layer)};
+  if (k_scales_) {
     const auto scale = [&](const Float8Scales& scales) {
       arrays.memory.push_back(scales.memory());
       float* first = static_cast<float*>(scales.memory().get()) + int64_t{layer} * view.kv_heads;
       return Tensor::contiguous(first, DType::float32, {view.kv_heads}, device_);
     };
     arrays.k_scale = scale(*k_scales_);
-    arrays.v_scale = scale(*v_scales_);
+    arrays.v_scale = v_scales_ ? scale(*v_scales_) : arrays.k_scale;
   }
   return arrays;
 }

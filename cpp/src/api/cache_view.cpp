@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "api/overlap.h"
 #include "api/views.h"
 
 namespace cascadekv {
@@ -22,7 +23,7 @@ AxisOrder axis_order(Layout layout, bool is_key) {
   }
 }
 
-Axes axes_of(const CacheShape& shape, AxisOrder order) {
+Axes axes_of(const CacheShape& shape, AxisOrder order, int64_t dim) {
   Axes axes;
   if (shape.outer) axes.add(*shape.outer);
   for (int axis = 0; axis < 3; ++axis) {
@@ -31,9 +32,9 @@ Axes axes_of(const CacheShape& shape, AxisOrder order) {
     } else if (axis == order.heads) {
       axes.add({"kv_heads", shape.kv_heads});
     } else if (axis == order.quads) {
-      axes.add({"dim/4", shape.dim == Axis::kAny ? Axis::kAny : shape.dim / 4});
+      axes.add({"dim/4", dim == Axis::kAny ? Axis::kAny : dim / 4});
     } else {
-      axes.add({"dim", shape.dim});
+      axes.add({"dim", dim});
     }
   }
   if (order.quads >= 0) axes.add({"pack", 4});
@@ -74,36 +75,45 @@ void check_scale(Call& call, std::string_view name, const Scale& scale, const Ca
   }
 }
 
-CacheArgument::CacheArgument(Call& call, Argument k, Argument v, const CacheScales& scales,
+CacheArgument::CacheArgument(Call& call, Argument k, std::optional<Argument> v, const CacheScales& scales,
                              const CacheShape& shape, bool is_written)
     : k_(k.tensor),
-      v_(v.tensor),
+      v_(v ? &v->tensor : nullptr),
       scales_(scales),
       layout_(shape.layout),
       has_outer_axis_(shape.outer),
       is_written_(is_written) {
   const bool is_packed = shape.layout == Layout::packed4;
-  if (is_packed && shape.dim != Axis::kAny && shape.dim % 4 != 0) {
-    call.fail("layout is packed4, which needs a dim that is a multiple of 4, not ", shape.dim);
+  if (is_packed && shape.qk_dim != Axis::kAny && shape.qk_dim % 4 != 0) {
+    call.fail("layout is packed4, which needs a dim that is a multiple of 4, not ", shape.qk_dim);
   }
   const auto check = is_written ? &Call::output : &Call::input;
   const int first = has_outer_axis_ ? 1 : 0;
+  const auto dim_of = [&](Argument pages, AxisOrder order, int limit) {
+    return is_packed ? 4 * call.extent(pages, first + order.quads, limit / 4)
+                     : call.extent(pages, first + 2, limit);
+  };
   const AxisOrder order = axis_order(shape.layout, true);
   call.dtype(k, {DType::float16, DType::bfloat16, DType::float32, DType::float8_e4m3fn});
-  call.dtype(v, {k_.dtype});
-  (call.*check)(k, axes_of(shape, order));
+  if (v) call.dtype(*v, {k_.dtype});
+  (call.*check)(k, axes_of(shape, order, shape.qk_dim));
 
   format_.pages = has_outer_axis_ ? k_.shape[0] : 1;
   format_.page_size = call.extent(k, first + order.slots);
   format_.kv_heads = call.extent(k, first + order.heads);
-  format_.qk_dim = is_packed ? 4 * call.extent(k, first + order.quads, kMaxHeadDim / 4)
-                             : call.extent(k, first + 2, kMaxHeadDim);
-  format_.v_dim = format_.qk_dim;
+  format_.qk_dim = dim_of(k, order, kMaxQkDim);
   format_.dtype = k_.dtype;
-  CacheShape exact{
-      shape.layout, shape.outer, {shape.slots.name, format_.page_size}, format_.kv_heads, format_.v_dim};
-  if (exact.outer) exact.outer->size = format_.pages;
-  (call.*check)(v, axes_of(exact, axis_order(shape.layout, false)));
+  if (v) {
+    if (is_written && (has_outer_axis_ || order.slots == 0)) {
+      slot_shift_ = shift_between(k_, *v_) * (has_outer_axis_ ? format_.page_size : 1);
+      if (slot_shift_ != 0) call.allow_overlap(k.name, v->name);
+    }
+    CacheShape exact{shape.layout, shape.outer, {shape.slots.name, format_.page_size}, format_.kv_heads};
+    if (exact.outer) exact.outer->size = format_.pages;
+    const AxisOrder v_order = axis_order(shape.layout, false);
+    (call.*check)(*v, axes_of(exact, v_order, shape.v_dim));
+    format_.v_dim = dim_of(*v, v_order, kMaxVDim);
+  }
   check_scale(call, "k_scale", scales.k, format_);
   check_scale(call, "v_scale", scales.v, format_);
 }
@@ -113,7 +123,7 @@ CacheView CacheArgument::view(Staging& staging) const {
   const int first = has_outer_axis_ ? 1 : 0;
   CacheView view = format_;
   view.k = pages_view((staging.*stage)(k_), first, axis_order(layout_, true));
-  view.v = pages_view((staging.*stage)(v_), first, axis_order(layout_, false));
+  if (v_ != nullptr) view.v = pages_view((staging.*stage)(*v_), first, axis_order(layout_, false));
   view.k_scale = scale_view(staging, scales_.k);
   view.v_scale = scale_view(staging, scales_.v);
   return view;

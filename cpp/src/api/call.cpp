@@ -96,7 +96,8 @@ void Call::check_apart(Argument argument, bool is_written) {
     if (other.name == name) {
       own = &other;
     } else if ((is_written || other.is_written) && range.begin < other.end && other.begin < range.end() &&
-               tensor.device == other.tensor->device && overlap(tensor, *other.tensor)) {
+               tensor.device == other.tensor->device && std::pair(other.name, name) != may_overlap_ &&
+               overlap(tensor, *other.tensor)) {
       fail(is_written ? name : other.name, " overlaps ", is_written ? other.name : name,
            ", expected memory of its own to write to");
     }

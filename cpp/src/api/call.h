@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "cascadekv/errors.h"
 #include "cascadekv/tensor.h"
@@ -79,6 +80,8 @@ class Call {
   /// An argument that is both read and written goes by one name.
   void input(Argument argument, const Axes& axes);
   void output(Argument argument, const Axes& axes);
+  /// Exempts one pair of arguments from that, before the second is checked.
+  void allow_overlap(std::string_view first, std::string_view second) { may_overlap_ = {first, second}; }
   void indices(Argument argument, const Axes& axes);
   /// The size of one axis, which must be within `limit`.
   [[nodiscard]] int32_t extent(Argument argument, int axis, int64_t limit = kMaxCount) const;
@@ -93,7 +96,7 @@ class Call {
     const char* end;
     bool is_written;
   };
-  static constexpr int kMostArguments = 12;
+  static constexpr int kMostArguments = 16;
 
   void check_view(Argument argument, const Axes& axes) const;
   void check_apart(Argument argument, bool is_written);
@@ -104,6 +107,7 @@ class Call {
   bool takes_host_arrays_;
   std::array<Extent, kMostArguments> extents_{};
   int extent_count_ = 0;
+  std::pair<std::string_view, std::string_view> may_overlap_;
 };
 
 /// `resolve`, with the name of the call in its error.

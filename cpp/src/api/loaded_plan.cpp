@@ -1,11 +1,20 @@
 #include "api/loaded_plan.h"
 
+#include <utility>
+
 #include "api/attend_arguments.h"
-#include "api/cache_view.h"
 #include "api/registry.h"
 #include "contract/partials.h"
 
 namespace cascadekv {
+namespace {
+
+void make_each_token_a_page(CacheView& dense) {
+  dense.pages = std::exchange(dense.page_size, 1);
+  for (PagesView* pages : {&dense.k, &dense.v}) pages->page_stride = std::exchange(pages->slot_stride, 0);
+}
+
+}  // namespace
 
 LoadedPlan::LoadedPlan(const Call& call, const Heads& heads, const PlanOptions& options)
     : heads_(heads),
@@ -46,12 +55,20 @@ void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
 }
 
 void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& demands) const {
+  if (demands.unpaged_tokens.has_value() != demands_.unpaged_tokens.has_value()) {
+    call.fail("table is ", demands.unpaged_tokens ? "Ragged" : "paged",
+              ", unlike the first: a plan with a capacity keeps the form of its keys");
+  }
   if (demands.page_size != demands_.page_size) {
     call.fail("table.page_size is ", demands.page_size, ", expected ", demands_.page_size,
               ": a plan with a capacity keeps its page size");
   }
   if (const int64_t pages = std::min(arrays_.last_pages, arrays_.captured_pages);
       demands.highest_page >= pages) {
+    if (demands.unpaged_tokens) {
+      call.fail("the lengths add up to ", *demands.unpaged_tokens, " tokens, but the plan ran with only ",
+                pages);
+    }
     call.fail("the table uses page id ", demands.highest_page, ", but the plan ran with a pool of only ",
               pages, " pages");
   }
@@ -61,9 +78,9 @@ void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& 
   }
 }
 
-KernelChoice LoadedPlan::run(const AttendArguments& arguments, int64_t rows, Stream stream,
-                             Allocator* allocator) {
+KernelChoice LoadedPlan::run(AttendArguments arguments, int64_t rows, Stream stream, Allocator* allocator) {
   if (rows == 0) return {executor_->kernel().family};
+  if (demands_.unpaged_tokens && demands_.page_size == 1) make_each_token_a_page(arguments.cache);
   executor_->attend(arguments, stream, allocator);
   arrays_.last_pages = arguments.cache.pages;
   if (executor_->was_captured()) {
@@ -85,13 +102,17 @@ Axis LoadedPlan::rows_of(const Call& call, const Tensor& q) const {
 KernelChoice LoadedPlan::run_paged(Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
                                    const Output& output, const RunOptions& options, Stream stream) {
   call.dtype({"k_pages", k_pages}, {heads_.kv_dtype});
-  const CacheShape shape{paged_layout(call, options.layout),
-                         Axis{"pages"},
-                         {"page_size", demands_.page_size},
-                         heads_.kv_heads,
-                         heads_.qk_dim};
-  const CacheArgument cache(call, {"k_pages", k_pages}, {"v_pages", v_pages}, options.scales, shape);
-  if (demands_.highest_page >= cache.format().pages) {
+  CacheShape shape = pool_shape(call, options.layout, demands_.unpaged_tokens.has_value());
+  if (!demands_.unpaged_tokens) shape.slots.size = demands_.page_size;
+  shape.kv_heads = heads_.kv_heads;
+  shape.qk_dim = heads_.qk_dim;
+  shape.v_dim = heads_.v_dim;
+  const CacheArgument cache(call, {"k_pages", k_pages}, Argument{"v_pages", v_pages}, options.scales, shape);
+  if (demands_.unpaged_tokens > cache.format().page_size) {
+    call.fail("the lengths add up to ", *demands_.unpaged_tokens, " tokens, but k_pages has only ",
+              cache.format().page_size);
+  }
+  if (!demands_.unpaged_tokens && demands_.highest_page >= cache.format().pages) {
     call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ",
               cache.format().pages, " pages");
   }
@@ -106,10 +127,11 @@ KernelChoice LoadedPlan::run_paged(Call& call, const Tensor& q, const Tensor& k_
   return kernel;
 }
 
-Layout paged_layout(const Call& call, Layout layout) {
+CacheShape pool_shape(const Call& call, Layout layout, bool is_unpaged) {
   if (layout == Layout::packed4)
     call.fail("layout is packed4, which is for dense caches; expected NHD or HND");
-  return layout;
+  if (is_unpaged) return {layout, std::nullopt, {"tokens"}};
+  return {layout, Axis{"pages"}, {"page_size"}};
 }
 
 }  // namespace cascadekv

@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 
+#include "api/cache_view.h"
 #include "api/call.h"
 #include "plan/planner.h"
 
@@ -19,7 +20,7 @@ class LoadedPlan {
 
   void load(const Call& call, const Batch& batch, Stream stream);
   /// `rows` is how many q has.
-  KernelChoice run(const AttendArguments& arguments, int64_t rows, Stream stream, Allocator* allocator);
+  KernelChoice run(AttendArguments arguments, int64_t rows, Stream stream, Allocator* allocator);
   /// Checks the arguments against the schedule, and runs it.
   KernelChoice run_paged(Call& call, const Tensor& q, const Tensor& k_pages, const Tensor& v_pages,
                          const Output& output, const RunOptions& options, Stream stream);
@@ -29,7 +30,7 @@ class LoadedPlan {
 
   /// A replay never passes through `run`, so with a capacity `load` checks a batch against these.
   struct ArraysInUse {
-    int64_t last_pages = kUnlimited;
+    int64_t last_pages = kUnlimited;      ///< Unpaged keys count as pages of one token.
     int64_t captured_pages = kUnlimited;  ///< The least of all captures.
     int64_t captured_rows = kUnlimited;
   };
@@ -49,7 +50,7 @@ class LoadedPlan {
   ArraysInUse arrays_;
 };
 
-/// Refuses a layout that only a dense cache can have.
-Layout paged_layout(const Call& call, Layout layout);
+/// The axes of the K and V that a plan runs on, of any sizes. Refuses a layout that is for dense attention.
+CacheShape pool_shape(const Call& call, Layout layout, bool is_unpaged);
 
 }  // namespace cascadekv

@@ -22,8 +22,8 @@ void check_state(Call& call, StateArgument state, const Axes& leading, int64_t d
 }
 
 void check_dim(const Call& call, Argument values) {
-  if (call.extent(values, values.tensor.rank - 1, kMaxHeadDim) == 0) {
-    call.fail(values.name, " has dim 0, expected 1 to ", kMaxHeadDim);
+  if (call.extent(values, values.tensor.rank - 1, kMaxVDim) == 0) {
+    call.fail(values.name, " has dim 0, expected 1 to ", kMaxVDim);
   }
 }
 
@@ -117,7 +117,7 @@ void merge_states(const State& states, const State& result, const MergeOptions& 
   MergeArguments arguments;
   arguments.sets = call.extent(values, sets_axis);
   arguments.heads = call.extent(values, sets_axis + 1);
-  arguments.dim = call.extent(values, sets_axis + 2, kMaxHeadDim);
+  arguments.dim = call.extent(values, sets_axis + 2, kMaxVDim);
   if (options.indptr) {
     const Argument indptr{"indptr", *options.indptr};
     call.indices(indptr, {{"rows + 1"}});

@@ -123,4 +123,16 @@ bool overlaps_itself(const Tensor& tensor) {
   return false;
 }
 
+int64_t shift_between(const Tensor& first, const Tensor& second) {
+  if (first.rank == 0 || first.elements() <= 0 || first.strides[0] == 0) return 0;
+  Tensor whole = second;
+  whole.data = first.data;
+  if (whole != first) return 0;
+  const int64_t bytes = static_cast<const char*>(second.data) - static_cast<const char*>(first.data);
+  const auto [shift, rest] = std::div(bytes, first.strides[0] * size_of(first.dtype));
+  if (rest != 0 || std::abs(shift) >= first.shape[0]) return 0;
+  whole.shape[0] += std::abs(shift);
+  return overlaps_itself(whole) ? 0 : shift;
+}
+
 }  // namespace cascadekv

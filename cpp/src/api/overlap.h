@@ -12,4 +12,8 @@ bool overlap(const Tensor& first, const Tensor& second);
 /// Whether two indices name one element.
 bool overlaps_itself(const Tensor& tensor);
 
+/// If both are overlapping slices of one array along its first axis, how many indices later `second` begins.
+/// Otherwise 0. It takes any tensors.
+std::int64_t shift_between(const Tensor& first, const Tensor& second);
+
 }  // namespace cascadekv

@@ -7,34 +7,36 @@
 namespace cascadekv::cache {
 
 Pool::Pool(Backend& backend, Device device, std::shared_ptr<Allocator> allocator, int32_t layers,
-           const CacheView& format)
+           const CacheView& format, bool is_latent)
     : backend_(backend),
       device_(device),
       allocator_(std::move(allocator)),
       format_(format),
-      arrays_(2 * layers) {
+      arrays_per_layer_(is_latent ? 1 : 2),
+      arrays_(arrays_per_layer_ * layers) {
   const auto contiguous = [&](int64_t dim) {
     const int64_t slot_stride = format.kv_heads * dim;
     return PagesView{
         .page_stride = format.page_size * slot_stride, .slot_stride = slot_stride, .head_stride = dim};
   };
   format_.k = contiguous(format.qk_dim);
-  format_.v = contiguous(format.v_dim);
+  format_.v = is_latent ? format_.k : contiguous(format.v_dim);
 }
 
 CacheView Pool::layer(int32_t layer) const {
   CacheView view = format_;
-  view.k.data = arrays_[2 * layer].get();
-  view.v.data = arrays_[2 * layer + 1].get();
+  view.k.data = arrays_[arrays_per_layer_ * layer].get();
+  view.v.data = arrays_[arrays_per_layer_ * (layer + 1) - 1].get();
   return view;
 }
 
 std::vector<std::shared_ptr<void>> Pool::memory(int32_t layer) const {
-  return {arrays_[2 * layer], arrays_[2 * layer + 1]};
+  const auto first = arrays_.begin() + arrays_per_layer_ * layer;
+  return {first, first + arrays_per_layer_};
 }
 
 int64_t Pool::page_bytes(size_t array) const {
-  return (array % 2 == 0 ? format_.k : format_.v).page_stride * size_of(format_.dtype);
+  return (array % arrays_per_layer_ == 0 ? format_.k : format_.v).page_stride * size_of(format_.dtype);
 }
 
 void Pool::move_array(size_t array, int32_t pages, int32_t kept) {

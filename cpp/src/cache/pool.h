@@ -14,11 +14,13 @@ namespace cascadekv::cache {
 class Pool {
  public:
   /// `format` is the view of one layer, without addresses or pages. `allocator` may be null.
+  /// A latent pool holds K alone, and V is its leading channels.
   Pool(Backend& backend, Device device, std::shared_ptr<Allocator> allocator, int32_t layers,
-       const CacheView& format);
+       const CacheView& format, bool is_latent);
 
   [[nodiscard]] int32_t pages() const { return static_cast<int32_t>(format_.pages); }
   [[nodiscard]] const CacheView& format() const { return format_; }
+  [[nodiscard]] bool is_latent() const { return arrays_per_layer_ == 1; }
   [[nodiscard]] CacheView layer(int32_t layer) const;
   /// The allocations of a layer's K and V.
   [[nodiscard]] std::vector<std::shared_ptr<void>> memory(int32_t layer) const;
@@ -39,6 +41,7 @@ class Pool {
   Device device_;
   std::shared_ptr<Allocator> allocator_;
   CacheView format_;
+  int32_t arrays_per_layer_;
   std::vector<std::shared_ptr<void>> arrays_;  // K and V of each layer in turn.
   int64_t moves_ = 0;
 };

@@ -45,6 +45,7 @@ struct PagesView {
   [[nodiscard]] CASCADEKV_HOST_DEVICE int64_t channel_offset(int32_t channel) const {
     return channel / 4 * quad_stride + channel % 4;
   }
+  bool operator==(const PagesView&) const = default;
 };
 
 /// What the stored elements of each KV head are multiplied by. It is 1 unless they are float8.
@@ -71,6 +72,8 @@ struct CacheView {
   HeadScales v_scale{};
 
   [[nodiscard]] bool has_contiguous_channels() const { return k.quad_stride == 4 && v.quad_stride == 4; }
+  /// Whether V is the leading channels of K, as in latent attention.
+  [[nodiscard]] bool is_latent() const { return k == v && v_dim <= qk_dim; }
 };
 
 /// A contiguous vector of int32 or int64.
@@ -99,6 +102,7 @@ struct AttendArguments {
   float scale = 1;
   float softcap = 0;  ///< 0: none.
   Destination result;
+  const float* alibi_slopes = nullptr;  ///< Optional: [q_heads].
 };
 
 /// [rows, sets, heads, ...]. Ragged sets have a row_stride of 0.
@@ -170,6 +174,7 @@ struct MergePairArguments {
 /// `k` and `v` of the cache's dtype are copied. Otherwise the cache is float8, and gets x / scale rounded to
 /// nearest even, with anything past +-448 saturated and NaN kept. Slot -1 is skipped. So is any other slot
 /// outside the cache, which only device memory can hold, and Backend::take_bad_slot then reports it.
+/// With a v_dim of 0, only `k` is stored.
 struct AppendArguments {
   CacheView cache;
   RowsView k;

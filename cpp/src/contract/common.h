@@ -15,7 +15,8 @@ namespace cascadekv {
 using std::int32_t;
 using std::int64_t;
 
-inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxQkDim = 576;
+inline constexpr int kMaxVDim = 512;
 /// The limit on every axis but a cache's pages and a mask's columns, on a request's tokens, and on a plan's
 /// rows, tasks and partial states. The sum of two such counts fits in 32 bits.
 inline constexpr int32_t kMaxCount = (1 << 30) - 1;

@@ -5,6 +5,7 @@
 #include "plan/candidates.h"
 #include "plan/capacity.h"
 #include "plan/ordering.h"
+#include "plan/ragged.h"
 
 namespace cascadekv::planner {
 namespace {
@@ -73,6 +74,9 @@ Planned schedule_forest(const Forest& forest, Share share, std::optional<int64_t
 
 Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
                   const MachineModel& machine, std::optional<ScheduleSize> room) {
+  if (const auto* ragged = std::get_if<Ragged>(&batch.table)) {
+    return plan_ragged(*ragged, batch.q_lens, options, heads, machine, room);
+  }
   PlanOptions used = options;
   if (heads.is_invariant) used.share = Share::off;
   const Forest forest = make_forest(batch, used);

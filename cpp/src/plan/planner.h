@@ -13,6 +13,9 @@ struct Demands {
   int32_t rows = 0;
   int32_t page_size = 1;
   int32_t highest_page = -1;
+  /// If K and V are unpaged, the tokens that they must hold. They are read as one page, or with a page_size
+  /// of 1 as a page for each token.
+  std::optional<int32_t> unpaged_tokens{};
 };
 
 struct Planned {

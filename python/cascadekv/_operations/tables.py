@@ -1,4 +1,4 @@
-"""Page tables in their three forms, and their conversion for the planner."""
+"""Page tables in their three forms, unpaged keys, and their conversion for the planner."""
 
 from __future__ import annotations
 
@@ -158,7 +158,14 @@ class Level(NamedTuple):
     """How many consecutive requests use each node."""
 
 
-Tables: TypeAlias = PageTable | Sequence[Level]
+class Ragged(NamedTuple):
+    """Requests whose keys lie back to back in unpaged K and V, which have the shape of one page."""
+
+    lengths: Integers
+    """The keys of each request. K and V may have spare tokens after the last."""
+
+
+Tables: TypeAlias = PageTable | Ragged | Sequence[Level]
 
 
 def _host_table(prefix: str, table: PageTable, requests: _Int32 | None = None) -> _core.Table:
@@ -172,11 +179,14 @@ def host_batch(call: str, table: Tables, q_lens: Integers | None) -> _core.Batch
     queries = None if q_lens is None else host_int32(prefix, "q_lens", q_lens)
     if isinstance(table, PageTable):
         return _core.Batch([_host_table(prefix, table)], queries)
+    if isinstance(table, Ragged):
+        return _core.Batch(ragged_lengths=host_int32(prefix, "lengths", table.lengths), q_lens=queries)
     if not isinstance(table, list | tuple) or not all(
         isinstance(level, Level) and isinstance(level.table, PageTable) for level in table
     ):
         raise TypeError(
-            f"{prefix}table is a {type(table).__name__}, expected a PageTable or a list of Levels of them"
+            f"{prefix}table is a {type(table).__name__}, "
+            "expected a PageTable or a list of Levels of them, or a Ragged"
         )
     levels: Sequence[Level] = table
     tables = [_host_table(prefix, one.table, host_int32(prefix, "requests", one.requests)) for one in levels]

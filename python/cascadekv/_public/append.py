@@ -6,9 +6,9 @@ from .route import operations
 
 def append_kv(
     k_pages: Tensor,
-    v_pages: Tensor,
+    v_pages: Tensor | None,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     slots: Tensor,
     *,
     layout: Layout = "NHD",
@@ -22,6 +22,8 @@ def append_kv(
     A float8 cache also takes wider dtypes. It gets `x / scale`, rounded to nearest and saturated at 448.
 
     Args:
+        v_pages, v: None for a latent cache, whose values are a part of its keys. `v_pages` may be `k_pages`
+            shifted along its first axis, as long as no key lands on a value.
         slots: int32 or int64 `[tokens]`, on the cache's device: `page * page_size + offset`, or the token's
             index in a dense cache. -1 skips a token. Any other slot outside the cache raises `ValueError`:
             at once if the slots are host memory, or else from the device's first call after the kernel ran.

@@ -45,12 +45,14 @@ class Plan:
     ) -> Any:
         """Attention of `q` `[rows, q_heads, dim]`, the requests back to back, to one layer's pages.
 
+        For latent attention, `v_pages` is `k_pages[..., :v_head_dim]`.
+
         Args:
             stream: The CUDA stream, on which the inputs must be ready. The default is the current one of
                 `q`'s framework.
 
         Returns:
-            An array of the kind and shape of `q`, or a `State`.
+            An array `[rows, q_heads, v_head_dim]` of the kind of `q`, or a `State`.
         """
         if not self._is_traced():
             return _operations.run_plan(self._core, q, k_pages, v_pages, stream, **run_options)
@@ -93,6 +95,7 @@ def plan(
     head_dim: int,
     dtype: DTypeLike,
     device: DeviceLike,
+    v_head_dim: int | None = None,
     kv_dtype: DTypeLike | None = None,
     q_lens: Integers | None = None,
     causal: bool = False,
@@ -106,7 +109,10 @@ def plan(
     """Finds the shared prefixes of a page table and schedules the work of one step.
 
     Args:
-        table: A `PageTable`, or a list of `Level`s from root to leaves. Lengths include the new tokens.
+        table: A `PageTable`, a list of `Level`s from root to leaves, or `Ragged`. Lengths include the new
+            tokens.
+        head_dim: That of Q and K, up to 576.
+        v_head_dim: That of V and the output, up to 512. By default it is `head_dim`.
         kv_dtype: The dtype of the pages, if it is not `dtype`.
         q_lens: The queries of each request, one by default. Query `i` of `n` is at position `length - n + i`.
         causal: A query sees keys up to its own position.
@@ -135,6 +141,7 @@ def plan(
         q_heads=q_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        v_head_dim=v_head_dim,
         dtype=dtype,
         device=device,
         stream=stream,
@@ -194,7 +201,8 @@ def attention(
 
     `k` and `v` are `[tokens, kv_heads, dim]`, or `[kv_heads, tokens, dim]` with `layout="HND"`. With
     `layout="packed4"`, `k` is `[kv_heads, dim/4, tokens, 4]` and `v` is `[kv_heads, tokens, dim/4, 4]`.
-    The queries are the last `rows` positions. The other arguments are those of `plan` and `Plan.run`.
+    `v` may have a dim of its own, which the result then has. The queries are the last `rows` positions.
+    The other arguments are those of `plan` and `Plan.run`.
     """
     return operations().attention(
         q=q,

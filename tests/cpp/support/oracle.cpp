@@ -88,7 +88,7 @@ Oracle attention_oracle(const Scenario& scenario, const Tensor& q, const Tensor&
     const int64_t kv_head = head / (q.shape[1] / k.shape[2]);
     const auto page_size = static_cast<int32_t>(k.shape[1]);
     const double scale = options.scale.value_or(1 / std::sqrt(dim)) * scale_of(options.scales.k, kv_head);
-    const auto [request, begin, end] = sights.at(row);
+    const auto [request, begin, end, query_position] = sights.at(row);
     std::vector<float> key(dim);
     Values query(dim);
     for (int64_t channel = 0; channel < dim; ++channel) query[channel] = get(q, {row, head, channel});
@@ -100,11 +100,12 @@ Oracle attention_oracle(const Scenario& scenario, const Tensor& q, const Tensor&
       read_floats(address(k, token), k.dtype, key);
       double score = scale * dot(query, key);
       if (options.softcap) score = *options.softcap * std::tanh(score / *options.softcap);
+      if (options.alibi_slopes) score += get(*options.alibi_slopes, {head}) * (position - query_position);
       if (options.mask) score += bias_of(*options.mask, row, head, std::ssize(slots[request]) - position);
       terms.push_back({score, address(v, token)});
     }
     if (options.sinks) terms.push_back({get(*options.sinks, {head}), nullptr});
-    return scaled(softmax_mean(std::move(terms), v.dtype, dim, options.lse_base),
+    return scaled(softmax_mean(std::move(terms), v.dtype, v.shape[3], options.lse_base),
                   scale_of(options.scales.v, kv_head));
   };
 }

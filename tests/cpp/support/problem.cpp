@@ -9,11 +9,13 @@ Problem Problem::normal(Scenario scenario, const HeadShape& heads, Random& rando
   const DType kv_dtype = scenario.options.kv_dtype.value_or(heads.dtype);
   Shape pool{scenario.pool_pages, scenario.page_size(), heads.kv_heads, heads.head_dim};
   if (layout == Layout::hnd) std::swap(pool[1], pool[2]);
+  Shape v_pool = pool;
+  v_pool[3] = heads.v_head_dim.value_or(heads.head_dim);
   Problem problem{.scenario = std::move(scenario),
                   .heads = heads,
                   .q = random.normal({rows, heads.q_heads, heads.head_dim}, heads.dtype),
                   .k = random.normal(pool, kv_dtype),
-                  .v = random.normal(pool, kv_dtype),
+                  .v = random.normal(v_pool, kv_dtype),
                   .options = {.layout = layout}};
   const std::vector<bool> seen = problem.scenario.seen_slots();
   for (int32_t slot = 0; slot < std::ssize(seen); ++slot) {
@@ -36,6 +38,7 @@ RunOptions Problem::run_options() const {
   RunOptions complete = options;
   if (mask) complete.mask = *mask;
   if (sinks) complete.sinks = *sinks;
+  if (alibi_slopes) complete.alibi_slopes = *alibi_slopes;
   return complete;
 }
 
@@ -45,11 +48,12 @@ Problem Problem::on(Device device) const {
   Problem moved{scenario, heads, moved_to(q, device), moved_to(k, device), moved_to(v, device), options};
   if (mask) moved.mask = moved_to(*mask, device);
   if (sinks) moved.sinks = moved_to(*sinks, device);
+  if (alibi_slopes) moved.alibi_slopes = moved_to(*alibi_slopes, device);
   return moved;
 }
 
 Result Problem::blank_result(std::optional<DType> dtype) const {
-  return Result::blank({q.shape[0], q.shape[1], q.shape[2]}, dtype.value_or(q.dtype), q.device);
+  return Result::blank({q.shape[0], q.shape[1], v.shape[3]}, dtype.value_or(q.dtype), q.device);
 }
 
 Result Problem::run_paged(std::optional<DType> out_dtype) const {

@@ -13,9 +13,10 @@ struct Problem {
   Buffer q;
   Buffer k;  ///< Pages, in the layout of `options`.
   Buffer v;
-  RunOptions options;  ///< Without the next two.
+  RunOptions options;  ///< Without the next three.
   std::optional<Buffer> mask{};
   std::optional<Buffer> sinks{};
+  std::optional<Buffer> alibi_slopes{};
 
   /// Unit-normal values on the host, with NaN in every slot that no query sees.
   static Problem normal(Scenario scenario, const HeadShape& heads, Random& random,

@@ -62,7 +62,8 @@ std::vector<Sight> Scenario::sights() const {
   std::vector<Sight> sights;
   for (int32_t request = 0; request < std::ssize(q_lens); ++request) {
     for (int32_t position = length[request] - q_lens[request]; position < length[request]; ++position) {
-      sights.push_back({request, window_begin(position), options.causal ? position + 1 : length[request]});
+      sights.push_back(
+          {request, window_begin(position), options.causal ? position + 1 : length[request], position});
     }
   }
   return sights;
@@ -72,7 +73,7 @@ std::vector<bool> Scenario::seen_slots() const {
   const std::vector<Integers> all_slots = slots();
   std::vector<bool> seen(static_cast<size_t>(pool_pages) * page_size());
   Integers marked(q_lens.size(), 0);  // A request's later queries never see further back.
-  for (const auto& [request, begin, end] : sights()) {
+  for (const auto& [request, begin, end, own_position] : sights()) {
     for (int32_t& position = marked[request] = std::max(marked[request], begin); position < end; ++position) {
       seen.at(all_slots[request][position]) = true;
     }

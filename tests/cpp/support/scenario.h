@@ -25,6 +25,7 @@ struct Sight {
   int32_t request;
   int32_t begin;
   int32_t end;
+  int32_t position;  ///< Its own.
 };
 
 class Scenario {

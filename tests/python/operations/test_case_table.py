@@ -1,4 +1,4 @@
-"""The small sections of the case table: split_kv, mobile, shapes and the known answers."""
+"""The small sections of the case table: split_kv, mobile, shapes, widths and the known answers."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ KNOWN = [name for name in cases.TABLE.sections() if name.startswith("known.")]
 
 
 def test_every_section_has_a_test():
-    assert set(cases.TABLE.sections()) == {*MATRICES, "split_kv", "mobile", "shapes", *KNOWN}
+    assert set(cases.TABLE.sections()) == {*MATRICES, "split_kv", "mobile", "shapes", "widths", *KNOWN}
 
 
 def split_problem(data, cell, offset):
@@ -78,6 +78,19 @@ def test_shapes(data, cell):
         step.q[..., -1] = 2 * math.sqrt(cell.dim)
         step.v[..., -1] *= 8
         step.check(unit_normal=False)
+
+
+@pytest.mark.parametrize("cell", cases.matrix("widths"))
+@pytest.mark.emulated_cases(5)
+def test_widths(data, cell):
+    dim, v_dim = cell.dims
+    options = {"alibi_slopes": data.slopes(8)} if cell.form == "alibi" else {}
+    step = steps.shared_prefix(
+        data, 80, [5, 18, 33], q_lens=[5, 1, 1], causal=True, dim=dim, v_dim=v_dim, dtype=cell.dtype
+    )
+    if cell.form == "latent":
+        step.v = step.k[..., :v_dim]
+    step.check(**options)
 
 
 def known_problem(data, name):

@@ -56,8 +56,9 @@ def test_bits_do_not_depend_on_the_batch(data, dtype):
         {"dim": 64, "heads": (7, 1)},
         {"dim": 260},
         {"kv_dtype": "float8_e4m3fn"},
+        {"dim": 192, "v_dim": 128},
     ],
-    ids=["window", "dim64", "dim260", "float8"],
+    ids=["window", "dim64", "dim260", "float8", "unequal"],
 )
 def test_other_shapes(data, shape):
     check_invariance(batch(data, **shape), softcap=5.0)
@@ -94,3 +95,7 @@ def test_workspace_is_bounded(queries):
     shape = {"q_heads": 1, "kv_heads": 1, "head_dim": 8, "dtype": "float16", "device": "cpu"}
     plan = ck.plan(table, q_lens=[queries], causal=True, batch_invariant=True, **shape)
     assert plan.describe().partial_states <= min(64 * queries, queries + (1 << 20) // 128)
+
+
+def test_bits_with_alibi(data):
+    check_invariance(batch(data), alibi_slopes=data.slopes(8))

@@ -77,7 +77,7 @@ def check_attention(data, q, k, v, *, unit_normal=True, splits=(None,), **option
     """Holds dense attention to the reference, for each number of splits."""
     expected = expect_attention(q, k, v, unit_normal=unit_normal, **options)
     for num_splits in splits:
-        out = data.nan_state(q.shape, q.dtype)
+        out = data.nan_state(expected.out.shape, q.dtype)
         ck.attention(q, k, v, num_splits=num_splits, return_lse=True, out=out, **options)
         expected.check(out, f"{num_splits=}")
 

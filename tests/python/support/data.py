@@ -48,6 +48,10 @@ class Data:
         lse = self.tensor(self.rng.uniform(-10, 10, shape[:-1]), "float32")
         return ck.State(self.normal(*shape, dtype=dtype), lse)
 
+    def slopes(self, heads):
+        """ALiBi's usual ones."""
+        return self.tensor(2.0 ** (-8 * np.arange(1, heads + 1) / heads), "float32")
+
     def flags(self, *shape, chance=0.7):
         return self.tensor(self.rng.random(shape) < chance)
 

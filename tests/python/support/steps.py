@@ -33,7 +33,8 @@ class Step:
 
     def run(self, **options):
         """`paged_attention` into NaN."""
-        out = self.data.nan_state(self.q.shape, options.get("out_dtype", self.q.dtype))
+        shape = (*self.q.shape[:-1], self.v.shape[-1])
+        out = self.data.nan_state(shape, options.get("out_dtype", self.q.dtype))
         ck.paged_attention(
             *self.arrays, self.table, layout=self.layout, return_lse=True, out=out, **self.planning, **options
         )
@@ -51,6 +52,7 @@ class Step:
             q_heads=self.q.shape[1],
             kv_heads=self.k.shape[2 if self.layout == "NHD" else 1],
             head_dim=self.q.shape[2],
+            v_head_dim=self.v.shape[-1],
             dtype=self.q.dtype,
             device=self.data.device,
             **self.planning | options,
@@ -71,6 +73,7 @@ def forest(
     page_size=16,
     heads=(8, 2),
     dim=128,
+    v_dim=None,
     dtype="float16",
     layout="NHD",
     **planning,
@@ -88,11 +91,11 @@ def forest(
         is_seen[row[entries], slots] = True
         rows.append(row)
     unseen = data.tensor(~is_seen)[:, :, None, None]
-    shape, kv_dtype = (*is_seen.shape, heads[1], dim), planning.get("kv_dtype", dtype)
+    shape, kv_dtype = (*is_seen.shape, heads[1]), planning.get("kv_dtype", dtype)
     drawn = "float32" if kv_dtype == "float8_e4m3fn" else kv_dtype  # torch cannot fill float8 by a mask.
     k, v = (
-        data.normal(*shape, dtype=drawn).masked_fill_(unseen, math.nan).to(torch_dtype(kv_dtype))
-        for _ in "kv"
+        data.normal(*shape, width, dtype=drawn).masked_fill_(unseen, math.nan).to(torch_dtype(kv_dtype))
+        for width in (dim, v_dim or dim)
     )
     q = data.normal(sum(q_lens), heads[0], dim, dtype=dtype)
     return Step(data, q, *to_layout(k, v, layout), csr_table(rows, lengths, page_size), layout, planning)

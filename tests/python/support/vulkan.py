@@ -71,7 +71,7 @@ def _on_twins(function, written):
     def call(*arguments, **options):
         twins = _Twins()
         result = function(*map(twins.of, arguments), **{name: twins.of(x) for name, x in options.items()})
-        twins.copy_back(arguments[:written])
+        twins.copy_back(tuple(array for array in arguments[:written] if array is not None))
         if (out := options.get("out")) is None:
             return None if result is None else _fetched(result)
         twins.copy_back(out)

@@ -25,7 +25,7 @@ void store_token(const Kernels& kernels, const CacheView& cache, const Side& sid
   const PagesView& pages = side.pages;
   const int32_t adjacent_channels = pages.quad_stride == 4 ? side.dim : 4;
   const size_t element = size_of(cache.dtype);
-  std::array<Float8, kMaxHeadDim> quantized;
+  std::array<Float8, kMaxQkDim> quantized;
   for (int32_t head = 0; head < cache.kv_heads; ++head) {
     const char* source = row_address(side.rows, token, head);
     if (side.rows.dtype != cache.dtype) {
@@ -52,6 +52,7 @@ void append(const Kernels& kernels, const AppendArguments& arguments) {
       const int64_t slot = arguments.slots[token];
       if (slot < 0 || slot / cache.page_size >= cache.pages) continue;
       store_token(kernels, cache, {arguments.k, cache.k, cache.k_scale, cache.qk_dim}, token, slot);
+      if (cache.v_dim == 0) continue;
       store_token(kernels, cache, {arguments.v, cache.v, cache.v_scale, cache.v_dim}, token, slot);
     }
   });

@@ -32,7 +32,7 @@ void merge_one(const Kernels& kernels, const Destination& result, int32_t row, i
   float maximum = -kInfinity;
   for (int64_t index = 0; index < count; ++index) maximum = std::max(maximum, state_at(index).lse);
   const float shift = shift_for(maximum);
-  std::array<float, kMaxHeadDim> values;
+  std::array<float, kMaxVDim> values;
   std::fill_n(values.begin(), dim, 0.0F);
   std::vector<double> earlier_passes;
   double total = 0;
@@ -75,7 +75,7 @@ void merge(const Kernels& kernels, const MergeArguments& arguments) {
     if (!arguments.is_live(index)) return;
     const SetRange range = arguments.range(index);
     if (!range.is_valid) {
-      const std::array<float, kMaxHeadDim> zeros{};
+      const std::array<float, kMaxVDim> zeros{};
       write_result(kernels, arguments.result, range.row, head, arguments.dim, {zeros.data(), 0, kNaN});
       return;
     }

@@ -36,7 +36,7 @@ float store_normalized(const Kernels& kernels, void* target, DType dtype, int32_
   if (factor == 0 || std::isnormal(static_cast<float>(factor))) {
     kernels.narrow(target, dtype, sum.values, static_cast<float>(factor), dim);
   } else {  // An extreme v_scale can put the factor outside float32's range, although the results are inside.
-    std::array<float, kMaxHeadDim> scaled;
+    std::array<float, kMaxVDim> scaled;
     for (int32_t channel = 0; channel < dim; ++channel)
       scaled[channel] = static_cast<float>(sum.values[channel] * factor);
     kernels.narrow(target, dtype, scaled.data(), 1, dim);
@@ -76,6 +76,13 @@ void apply_masks(const AttendArguments& arguments, const Row& row, KeyBlock bloc
   const int64_t end = clamped(row.query.visible_end);
   for (int64_t key = 0; key < begin; ++key) logits[key * stride] = -kInfinity;
   for (int64_t key = end; key < block.count; ++key) logits[key * stride] = -kInfinity;
+  if (arguments.alibi_slopes != nullptr) {
+    const float slope = arguments.alibi_slopes[row.head];
+    const int32_t first_distance = block.first - row.query.position;
+    for (auto key = static_cast<int32_t>(begin); key < end; ++key) {
+      logits[int64_t{key} * stride] += slope * static_cast<float>(first_distance + key);
+    }
+  }
 
   const RowsView& mask = arguments.mask;
   if (mask.data == nullptr) return;

@@ -68,10 +68,10 @@ void locate_keys(const Run& run, const WorkItem& item, KeyBlock block, int64_t* 
 inline bool needs_masking(const AttendArguments& arguments, const TileQuery& query, KeyBlock block) {
   const int32_t end = block.first + block.count;
   return query.visible_begin > block.first || query.visible_end < end ||
-         query.request_end - arguments.mask_columns < end;
+         query.request_end - arguments.mask_columns < end || arguments.alibi_slopes != nullptr;
 }
 
-/// Applies the visible interval (causal and window) and the user's mask to one row's logits, which are
+/// Applies the visible interval (causal and window), ALiBi and the user's mask to one row's logits, which are
 /// already scaled and capped, and lie `stride` apart.
 void apply_masks(const AttendArguments& arguments, const Row& row, KeyBlock block, float* logits,
                  int32_t stride);

@@ -67,6 +67,7 @@ class VulkanExecutor final : public Executor {
     uniforms_.v_scale = cache.v_scale;
     uniforms_.mask = arguments.mask;
     uniforms_.mask_columns = arguments.mask_columns;
+    uniforms_.alibi_slopes = arguments.alibi_slopes;
     uniforms_.result = result;
     uniforms_.partial_out = partials.out;
     uniforms_.partial_lse = partials.lse;
@@ -91,7 +92,7 @@ class VulkanExecutor final : public Executor {
     gpu_.queue.dispatch(dispatches_);
     gpu_.wait_if_exposed({arguments.q.data, cache.k.data, cache.v.data, cache.k_scale.each,
                           cache.v_scale.each, arguments.mask.data, result.out.data, result.lse.data,
-                          result.sinks.data});
+                          result.sinks.data, arguments.alibi_slopes});
   }
 
  private:

@@ -24,24 +24,28 @@ Kernel kernel_without_tiles(const PhysicalDevice& physical, Shader shader, int32
                     .max_item_keys = kMaxPasses * pass_keys}};
 }
 
-/// Both shaders pad K and V to one width.
+/// Both shaders pad K and V to one width, unless K is wider than any V.
 int32_t widest_dim(const Heads& heads) { return std::max(heads.qk_dim, heads.v_dim); }
 
 Kernel portable_kernel(const PhysicalDevice& physical, const Heads& heads) {
   using Traits = PortableTraits;
-  const auto padded =
-      static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(widest_dim(heads), Traits::kMinPaddedDim)));
+  const auto padded = static_cast<int32_t>(
+      std::bit_ceil<uint32_t>(std::clamp(widest_dim(heads), Traits::kMinPaddedDim, kMaxVDim)));
+  const int32_t padded_qk = heads.qk_dim > padded ? kMaxQkDim : padded;
   Kernel kernel = kernel_without_tiles<Traits>(physical, shaders::attend_portable, kPortableThreads,
                                                Traits::pass_keys(padded));
   const double slowdown = physical.traits().slowdown;
   const double width = (heads.qk_dim + heads.v_dim) / (2 * kMeasuredDim);
   for (const TileClass& tile : Traits::kTiles) {
     if (physical.is_software() && tile.rows != Traits::kSoftwareRows) continue;
-    const bool fits = Traits::shared_bytes(tile.rows, padded) <= physical.limits.maxComputeSharedMemorySize;
+    const bool fits =
+        Traits::shared_bytes(tile.rows, padded_qk) <= physical.limits.maxComputeSharedMemorySize;
     if (!fits && !kernel.specializations.empty()) break;
     kernel.model.tiles.push_back({tile.rows, slowdown * width * tile.per_key, slowdown * tile.per_task});
-    kernel.specializations.push_back(
-        {.input_type = static_cast<int32_t>(heads.kv_dtype), .rows = tile.rows, .padded_dim = padded});
+    kernel.specializations.push_back({.input_type = static_cast<int32_t>(heads.kv_dtype),
+                                      .rows = tile.rows,
+                                      .padded_dim = padded,
+                                      .qk_dim = padded_qk});
   }
   return kernel;
 }
@@ -113,7 +117,8 @@ Specialization Kernel::specialize(size_t tile_class, const AttendArguments& argu
     const RowsView& q = arguments.q;
     constants.vector_width =
         std::min(width, vector_width_of(q.data, q.dtype, q.batch_stride, q.row_stride, q.head_stride));
-    constants.has_cap_or_mask = arguments.softcap != 0 || arguments.mask.data != nullptr ? 1 : 0;
+    constants.has_cap_or_mask =
+        arguments.softcap != 0 || arguments.mask.data != nullptr || arguments.alibi_slopes != nullptr ? 1 : 0;
   }
   return constants;
 }

@@ -19,6 +19,7 @@ struct AttendUniforms {
   HeadScales v_scale;
   RowsView mask;
   int64_t mask_columns;
+  const float* alibi_slopes;
   Destination result;
   const WorkItem* items;
   const TileQuery* queries;

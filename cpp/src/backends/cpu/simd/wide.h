@@ -44,7 +44,7 @@ class WideAttention : VectorMath<Isa> {
     queries_ = thread_scratch(rows * (qk_dim_ + v_dim_) + size_t{2} * kBlock * pitch_);
     sums_ = queries_ + rows * qk_dim_;
     keys_ = sums_ + rows * v_dim_;
-    values_ = keys_ + kBlock * pitch_;
+    values_ = cache_.is_latent() ? keys_ : keys_ + kBlock * pitch_;
     std::fill_n(queries_, rows * (qk_dim_ + v_dim_), 0.0F);
   }
 
@@ -56,7 +56,7 @@ class WideAttention : VectorMath<Isa> {
       if (block.count == 0) break;
       for (int32_t key = 0; key < block.count; ++key) {
         Math::widen(keys_ + key * pitch_, block.keys[key], cache_.k, qk_dim_);
-        Math::widen(values_ + key * pitch_, block.values[key], cache_.v, v_dim_);
+        if (values_ != keys_) Math::widen(values_ + key * pitch_, block.values[key], cache_.v, v_dim_);
         if (key % kKeysPerTick == 0) prefetcher_.tick();
       }
       for (int32_t row = 0; row < task_.rows(); row += kPanel) {
@@ -197,7 +197,7 @@ class WideAttention : VectorMath<Isa> {
   float* queries_;  // [panels, qk_dim, width]
   float* sums_;     // [panels, v_dim, width]
   float* keys_;     // [kBlock, pitch]. Before and after the blocks, one query or result.
-  float* values_;   // [kBlock, pitch]
+  float* values_;   // [kBlock, pitch]. In a latent cache, the keys.
   Panel panels_[kMaxTileRows / kPanel];
   Floats rescales_[2];
   alignas(64) float weights_[kBlock * kPanel];  // [keys, width]: first logits, then softmax weights.

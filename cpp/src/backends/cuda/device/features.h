@@ -14,7 +14,8 @@ enum class Features : std::uint8_t {
   large_softcap = 4,  ///< One above kLargeSoftcap, which needs a slower tanh.
   mask = 8,
   carry = 16,  ///< Work items of more than one span of keys: see carry.cuh.
-  all = 31,
+  alibi = 32,
+  all = 63,
 };
 
 constexpr Features operator|(Features first, Features second) {
@@ -38,7 +39,8 @@ inline Features features_of(const AttendArguments& arguments) {
   return when(is_float8 || !is_foldable(arguments.scale), Features::scales) |
          when(arguments.softcap != 0, Features::softcap) |
          when(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
-         when(arguments.mask.data != nullptr, Features::mask);
+         when(arguments.mask.data != nullptr, Features::mask) |
+         when(arguments.alibi_slopes != nullptr, Features::alibi);
 }
 
 }  // namespace cascadekv::cuda

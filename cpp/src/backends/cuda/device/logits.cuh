@@ -1,4 +1,4 @@
-// The soft cap and the mask, which apply in that order to logits in natural units.
+// The soft cap, ALiBi and the mask, which apply in that order to logits in natural units.
 #pragma once
 
 #include "backends/cuda/device/rows.cuh"
@@ -25,6 +25,21 @@ class SoftCap {
  private:
   float cap_;
   float inverse_;
+};
+
+/// One row's bias, which is linear in the distance to the key. The run must have slopes.
+class Alibi {
+ public:
+  __device__ Alibi(const AttendArguments& arguments, const Row& row)
+      : slope_(row.is_padding() ? 0.0F : arguments.alibi_slopes[row.head]), position_(row.query.position) {}
+
+  [[nodiscard]] __device__ float apply(float logit, int key) const {
+    return fmaf(slope_, static_cast<float>(key - position_), logit);
+  }
+
+ private:
+  float slope_;
+  int32_t position_;
 };
 
 /// One row of the mask, which covers the last keys of the row's request. With no mask, it covers no key.

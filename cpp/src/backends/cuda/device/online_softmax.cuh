@@ -27,6 +27,8 @@ class OnlineSoftmax {
   static constexpr bool kHasSoftcap = includes(kFeatures, Features::softcap);
   static constexpr bool kHasLargeSoftcap = includes(kFeatures, Features::large_softcap);
   static constexpr bool kHasMask = includes(kFeatures, Features::mask);
+  static constexpr bool kHasAlibi = includes(kFeatures, Features::alibi);
+  static_assert(kHasScales || !kHasAlibi, "read_scales decides for ALiBi that logits come first");
 
   /// A row's largest weight starts at 2^13 instead of 1, so that small ones survive rounding to float16.
   static constexpr float kLog2TopWeight = 13;
@@ -53,7 +55,8 @@ class OnlineSoftmax {
       scale_ = arguments.scale * arguments.cache.k_scale[kv_head];
       v_scale_ = arguments.cache.v_scale[kv_head];
       scales_first_ = !is_foldable(scale_) || (kHasSoftcap && arguments.softcap != 0) ||
-                      (kHasMask && arguments.mask.data != nullptr);
+                      (kHasMask && arguments.mask.data != nullptr) ||
+                      (kHasAlibi && arguments.alibi_slopes != nullptr);
     }
   }
 
@@ -180,15 +183,16 @@ class OnlineSoftmax {
     return {1, kLog2TopWeight};
   }
 
-  /// Applies the scale, the soft cap and the mask.
+  /// Applies the scale, the soft cap, ALiBi and the mask.
   template <int kKeys>
   __device__ __forceinline__ void to_logits(Fragment<kKeys>& s, int row, int first_key) const {
     const MaskRow mask(run_.arguments, states_[row].row);
     const bool is_masked = kHasMask && mask.begins_before(first_key + kKeys);
     const bool is_capped = kHasSoftcap && run_.arguments.softcap != 0;
+    const bool has_alibi = kHasAlibi && run_.arguments.alibi_slopes != nullptr;
 #pragma unroll
     for (int index = 0; index < s.kPerRow; ++index) s.at(row, index) *= scale();
-    if (!is_capped && !is_masked) return;
+    if (!is_capped && !is_masked && !has_alibi) return;
     const SoftCap softcap(run_.arguments.softcap);
     // The loop stays rolled to save code. Registers cannot be indexed, so each pass takes the row's first
     // kBatch logits and rotates them to its back.
@@ -202,6 +206,13 @@ class OnlineSoftmax {
 #pragma unroll
         for (float& logit : logits)
           logit = kHasLargeSoftcap ? softcap.apply(logit) : softcap.apply_quickly(logit);
+      }
+      if (has_alibi) {
+        const Alibi alibi(run_.arguments, states_[row].row);
+#pragma unroll
+        for (int index = 0; index < kBatch; ++index) {
+          logits[index] = alibi.apply(logits[index], key + s.first_column() + s.column(index));
+        }
       }
       if (is_masked) {
         mask.visit([&](auto masked) {

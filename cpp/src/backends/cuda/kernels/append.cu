@@ -34,7 +34,7 @@ __device__ __forceinline__ void for_each_vector(const Batch& batch, Store store)
     return;
   }
 
-  const int vectors_per_head = cache.qk_dim / kWidth;
+  const int vectors_per_head = max(cache.qk_dim, cache.v_dim) / kWidth;
   for (int64_t vector = threadIdx.x; vector < int64_t{cache.kv_heads} * vectors_per_head;
        vector += kThreads) {
     const auto head = static_cast<int>(vector / vectors_per_head);
@@ -43,8 +43,8 @@ __device__ __forceinline__ void for_each_vector(const Batch& batch, Store store)
       store(to.data, to.offset(page, slot % cache.page_size, head) + to.channel_offset(channel), from,
             from.offset(token, head) + channel, scales[head]);
     };
-    visit(cache.k, arguments.k, cache.k_scale);
-    visit(cache.v, arguments.v, cache.v_scale);
+    if (channel < cache.qk_dim) visit(cache.k, arguments.k, cache.k_scale);
+    if (channel < cache.v_dim) visit(cache.v, arguments.v, cache.v_scale);
   }
 }
 

@@ -9,7 +9,8 @@
 namespace cascadekv::cuda::general {
 namespace {
 
-constexpr int kMaxChunks = ceil_div(kMaxHeadDim, kChunkChannels);
+constexpr int kMaxQkChunks = ceil_div(kMaxQkDim, kChunkChannels);
+constexpr int kMaxVChunks = ceil_div(kMaxVDim, kChunkChannels);
 constexpr int kPitch = kChunkChannels + 4;  // Lanes that read different keys hit different banks.
 static_assert(kKeysPerStep == kWarpSize && kChunkChannels == 4 * kWarpSize);
 static_assert(kWarpRows == 4, "a Quad of the carry has one sum for each row");
@@ -70,6 +71,7 @@ struct RowState {
   /// Returns the key's weight, exp(logit - row_max).
   __device__ float exponentiate(const AttendArguments& arguments, float logit, int key) {
     if (arguments.softcap != 0) logit = SoftCap(arguments.softcap).apply(logit);
+    if (arguments.alibi_slopes != nullptr) logit = Alibi(arguments, row).apply(logit, key);
     const MaskRow mask(arguments, row);
     if (mask.begins_before(key + 1)) mask.visit([&](auto masked) { logit = masked(logit, key); });
     if (key < row.query.visible_begin || key >= row.query.visible_end) logit = -kInfinity;
@@ -83,7 +85,7 @@ struct RowState {
   }
 };
 
-template <DType kDType, int kChunks>
+template <DType kDType, int kQkChunks, int kVChunks>
 __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   extern __shared__ float4 memory[];
   const AttendArguments& arguments = run.arguments;
@@ -92,7 +94,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   const int warp = threadIdx.x / kWarpSize;
   float* staged = reinterpret_cast<float*>(memory);
   float* queries =
-      staged + kKeysPerStep * kPitch + warp * kWarpRows * kChunks * kChunkChannels;  // This warp's.
+      staged + kKeysPerStep * kPitch + warp * kWarpRows * kQkChunks * kChunkChannels;  // This warp's.
 
   RowState states[kWarpRows];
 #pragma unroll
@@ -101,8 +103,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
         row_of(run.schedule, task, blockIdx.y * kTileRows + index * kWarps + warp);
     if (row.is_padding()) continue;
     const int64_t offset = arguments.q.offset(row.query.row, row.head);
-    for (int channel = lane; channel < kChunks * kChunkChannels; channel += kWarpSize) {
-      queries[index * kChunks * kChunkChannels + channel] =
+    for (int channel = lane; channel < kQkChunks * kChunkChannels; channel += kWarpSize) {
+      queries[index * kQkChunks * kChunkChannels + channel] =
           channel < cache.qk_dim ? load_float(arguments.q.data, arguments.q.dtype, offset + channel) : 0.0F;
     }
   }
@@ -114,8 +116,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   };
 
   const float scale = arguments.scale * cache.k_scale[task.slice.kv_head];
-  float sums[4 * kChunks * kWarpRows] = {};  // [channels, rows]
-  Carry<4 * kChunks * kWarpRows> carry;
+  float sums[4 * kVChunks * kWarpRows] = {};  // [channels, rows]
+  Carry<4 * kVChunks * kWarpRows> carry;
   for (int first_key = task.item.key_begin; first_key < task.item.key_end; first_key += kKeysPerStep) {
     if_span_ends<kSpanKeys, kKeysPerStep>(task.item.key_begin, first_key, task.item.key_end,
                                           [&](SpanEnd end) {
@@ -138,8 +140,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
       for (int channel = 0; channel < min(kChunkChannels, cache.qk_dim - first); channel += 4) {
         const float4 k = *reinterpret_cast<const float4*>(staged + lane * kPitch + channel);
         for_each_row([&](int index) {
-          const float4 q =
-              *reinterpret_cast<const float4*>(queries + index * kChunks * kChunkChannels + first + channel);
+          const float4 q = *reinterpret_cast<const float4*>(queries + index * kQkChunks * kChunkChannels +
+                                                            first + channel);
           weights[index] += fmaf(q.x, k.x, q.y * k.y) + fmaf(q.z, k.z, q.w * k.w);
         });
       }
@@ -149,7 +151,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
     });
 
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kVChunks; ++chunk) {
       if (chunk * kChunkChannels >= cache.v_dim) break;
       stage<kDType>(staged, cache.v, place, task.slice.kv_head, chunk * kChunkChannels, cache.v_dim);
       float added[kWarpRows][4] = {};  // A step is summed apart, which keeps long sums accurate.
@@ -179,7 +181,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
     const Target target =
         target_of(run, task.item.split, state.row, shift_for(state.row_max) * kLog2E, row_sum, lane == 0);
 #pragma unroll
-    for (int part = 0; part < 4 * kChunks; ++part) {
+    for (int part = 0; part < 4 * kVChunks; ++part) {
       const int channel = part / 4 * kChunkChannels + 4 * lane + part % 4;
       const float value[1] = {sums[part * kWarpRows + index] * target.factor};
       if (channel < cache.v_dim)
@@ -188,21 +190,22 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
   });
 }
 
-template <DType kDType, int kChunks>
+template <DType kDType, int kQkChunks, int kVChunks>
 __global__ __launch_bounds__(kWarps* kWarpSize) void attend_kernel(const __grid_constant__ Run run) {
   for_each_task(run, [&](const Task& task) {
     wait_for_earlier_kernels();
-    if (blockIdx.y * kTileRows < task.rows()) run_task<kDType, kChunks>(run, task);
+    if (blockIdx.y * kTileRows < task.rows()) run_task<kDType, kQkChunks, kVChunks>(run, task);
   });
 }
 
-template <DType kDType, int kChunks>
+template <DType kDType, int kQkChunks, int kVChunks>
 std::string_view launch_with(const Run& run, int tile_rows, const Queue& queue) {
-  constexpr int kShared = shared_bytes(kChunks);
+  constexpr int kShared = shared_bytes(kQkChunks);
   const dim3 grid(run.blocks(queue.card), tile_rows / kTileRows);
-  launch<attend_kernel<kDType, kChunks>, kShared>(queue, {grid, kWarps * kWarpSize, kShared}, run);
+  launch<attend_kernel<kDType, kQkChunks, kVChunks>, kShared>(queue, {grid, kWarps * kWarpSize, kShared},
+                                                              run);
   static const std::string_view name =
-      variant_name(kDType, kChunks * kChunkChannels, kChunks * kChunkChannels, "all");
+      variant_name(kDType, kQkChunks * kChunkChannels, kVChunks * kChunkChannels, "all");
   return name;
 }
 
@@ -212,9 +215,14 @@ std::string_view attend(const Run& run, int tile_rows, const Queue& queue) {
   const CacheView& cache = run.arguments.cache;
   std::string_view variant;
   const auto launch_for = [&](auto dtype) {
-    variant = std::max(cache.qk_dim, cache.v_dim) <= kChunkChannels
-                  ? launch_with<dtype(), 1>(run, tile_rows, queue)
-                  : launch_with<dtype(), kMaxChunks>(run, tile_rows, queue);
+    const int chunks = ceil_div(std::max(cache.qk_dim, cache.v_dim), kChunkChannels);
+    if (chunks == 1) {
+      variant = launch_with<dtype(), 1, 1>(run, tile_rows, queue);
+    } else if (chunks <= kMaxVChunks) {
+      variant = launch_with<dtype(), kMaxVChunks, kMaxVChunks>(run, tile_rows, queue);
+    } else {
+      variant = launch_with<dtype(), kMaxQkChunks, kMaxVChunks>(run, tile_rows, queue);
+    }
   };
   if (cache.dtype == DType::float8_e4m3fn) {
     launch_for(std::integral_constant<DType, DType::float8_e4m3fn>{});

@@ -7,17 +7,20 @@
 #include "states.glsl"
 #include "tasks.glsl"
 
-// A power of two from 64 up that is no less than either dim.
+// Of V: a power of two from 64 up.
 layout(constant_id = 5) const int kPaddedDim = 128;
+// Of Q and K, padded to a multiple of 16 that is no less.
+layout(constant_id = 6) const int kQkDim = 128;
 
 const int kStepKeys = kThreads;
 const int kQuads = kPaddedDim / 4;
+const int kQkQuads = kQkDim / 4;
 const int kKeyGroups = kThreads / kQuads;
 const int kRowQuads = kRows / 4;
 const int kBatch = 4;           // Loads that are in flight together.
 const int kPartialResults = 8;  // A reduction over the threads goes through this many.
 
-shared vec4 channels[kQuads * kRows];       // The queries, and at the end the sums.
+shared vec4 channels[kQkQuads * kRows];     // The queries, and at the end the sums.
 shared vec4 by_key[kRowQuads * kStepKeys];  // First logits, then softmax weights.
 shared vec4 partial_results[kRowQuads * kPartialResults];
 shared uint64_t value_addresses[kStepKeys];
@@ -39,11 +42,11 @@ void load_queries(Task task) {
   if (thread_index() < kRows) rows[thread_index()] = row_of(task, thread_index());
   barrier();
   const int dtype = dtype_of(arguments.q);
-  for (int index = thread_index(); index < kQuads * kRows; index += kThreads) {
-    const Row row = rows[index / kQuads];
-    const int quad = index % kQuads;
+  for (int index = thread_index(); index < kQkQuads * kRows; index += kThreads) {
+    const Row row = rows[index / kQkQuads];
+    const int quad = index % kQkQuads;
     const uint64_t address = advanced(address_in(arguments.q, row.query.row, row.head), 4 * quad, dtype);
-    channels[quad * kRows + index / kQuads] = load_quad(address, dtype, arguments.qk_dim - 4 * quad);
+    channels[quad * kRows + index / kQkQuads] = load_quad(address, dtype, arguments.qk_dim - 4 * quad);
   }
   barrier();
 }

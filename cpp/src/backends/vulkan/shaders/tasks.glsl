@@ -21,6 +21,7 @@ layout(binding = 0, scalar) uniform AttendUniforms {
   HeadScales v_scale;
   RowsView mask;
   int64_t mask_columns;
+  uint64_t alibi_slopes;
   Destination result;
   uint64_t items;
   uint64_t queries;
@@ -146,9 +147,13 @@ float soft_capped(float logit) {
 
 bool is_visible(Row row, int key) { return key >= row.query.visible_begin && key < row.query.visible_end; }
 
-// For a key in the row's visible interval.
+// Applies the soft cap, ALiBi and the mask, for a key in the row's visible interval.
 float cap_and_mask(float logit, Row row, int key) {
   if (arguments.softcap != 0.0) logit = soft_capped(logit);
+  if (arguments.alibi_slopes != kNull) {
+    const float slope = load_float(advanced(unhoisted(arguments.alibi_slopes), row.head, kFloat32), kFloat32);
+    logit += slope * float(key - row.query.position);
+  }
   const int64_t column = arguments.mask_columns - (row.query.request_end - key);
   if (column < 0) return logit;
   const int dtype = dtype_of(arguments.mask);
