@@ -54,9 +54,15 @@ CPU_FAULTS = [
     ),
     Fault(
         "the wide CPU kernel does not rescale its output",
-        "backends/cpu/simd/wide.h",
-        "multiply_add(load(target), rescales_[index % kVectors], sum)",
+        "backends/cpu/simd/panel_product.h",
+        "multiply_add(load(target), rescales[index % kVectors], sum)",
         "load(target) + sum",
+    ),
+    Fault(
+        "the backward pass lets a query see another branch",
+        "backends/cpu/simd/backward.h",
+        "(key.subtree_end - 1 - query.token)",
+        "(key.subtree_end - query.token)",
     ),
 ]
 

@@ -62,15 +62,6 @@ nb::object attend(const GivenRunOptions& given, Step& step, Any layer, Any q, An
   });
 }
 
-template <typename Integer>
-nb::object to_numpy(std::vector<Integer> values) {
-  auto owned = std::make_unique<std::vector<Integer>>(std::move(values));
-  const nb::capsule owner(owned.get(),
-                          [](void* held) noexcept { delete static_cast<std::vector<Integer>*>(held); });
-  std::vector<Integer>& kept = *owned.release();
-  return nb::cast(nb::ndarray<nb::numpy, Integer>(kept.data(), {kept.size()}, owner));
-}
-
 AnyTuple hand_over(Step& step) {
   StepTable table = Context("Step.hand_over").in_core([&] { return step.hand_over(); });
   return nb::make_tuple(to_numpy(std::move(table.indptr)), to_numpy(std::move(table.indices)),

@@ -25,11 +25,21 @@ inline nb::tuple to_tuple(std::span<const std::int64_t> integers) {
   return nb::tuple(list);
 }
 
+template <typename Integer>
+nb::object to_numpy(std::vector<Integer> values) {
+  auto owned = std::make_unique<std::vector<Integer>>(std::move(values));
+  const nb::capsule owner(owned.get(),
+                          [](void* held) noexcept { delete static_cast<std::vector<Integer>*>(held); });
+  std::vector<Integer>& kept = *owned.release();
+  return nb::cast(nb::ndarray<nb::numpy, Integer>(kept.data(), {kept.size()}, owner));
+}
+
 nb::handle performance_warning();
 
 void bind_runtime(nb::module_& module);
 void bind_states(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_cache(nb::module_& module);
+void bind_tree(nb::module_& module);
 
 }  // namespace cascadekv::python

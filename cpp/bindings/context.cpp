@@ -180,6 +180,11 @@ Results Context::results(const Wanted& wanted, std::span<const std::int64_t> sha
   return results;
 }
 
+Results Context::result_like(const char* name, const Tensor& like) {
+  const nb::object array = allocate(std::span(like.shape).first(like.rank), like.dtype);
+  return {.output = {input(name, array)}, .values = array, .lse = {}, .is_new = true};
+}
+
 nb::object Context::returned(const Results& results) const {
   const auto finished = [&](const nb::object& array) {
     return results.is_new && producer_.exchange == nullptr ? framework().attr("adopt")(array) : array;

@@ -54,6 +54,8 @@ class Context : public Scalars {
 
   /// New arrays get `shape`. `name` is that of the output in messages.
   Results results(const Wanted& wanted, std::span<const std::int64_t> shape, const char* name);
+  /// A new array with the shape and dtype of `like`.
+  Results result_like(const char* name, const Tensor& like);
   /// The array or the State to return, once the call has been launched.
   [[nodiscard]] nb::object returned(const Results& results) const;
 

@@ -39,4 +39,5 @@ NB_MODULE(_core, module) {
   cascadekv::python::bind_states(module);
   cascadekv::python::bind_attention(module);
   cascadekv::python::bind_cache(module);
+  cascadekv::python::bind_tree(module);
 }

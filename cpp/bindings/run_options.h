@@ -46,6 +46,14 @@ inline std::int64_t dim_of(const Tensor& v, Layout layout) {
 
 inline std::int64_t dim_of(std::int64_t dim, Layout /*layout*/) { return dim; }
 
+/// With the rows and heads of q, which is the anchor.
+inline Results attention_results(Context& context, const Wanted& wanted, std::int64_t v_dim) {
+  const Tensor& q = context.anchor();
+  std::array shape = q.shape;
+  if (q.rank > 0) shape[q.rank - 1] = v_dim;
+  return context.results(wanted, std::span(shape).first(q.rank), "out");
+}
+
 /// The run options as a call got them.
 struct GivenRunOptions {
   std::array<Any, kRunKeywords.size()> values;
@@ -64,10 +72,7 @@ struct GivenRunOptions {
     for (size_t index = 0; index < values.size(); ++index) {
       if (!values[index].is_none()) kRunKeywords[index].read(context, values[index], run);
     }
-    const Tensor& q = context.anchor();
-    std::array shape = q.shape;
-    if (q.rank > 0) shape[q.rank - 1] = dim_of(v, run.options.layout);
-    const Results results = context.results(run.wanted, std::span(shape).first(q.rank), "out");
+    const Results results = attention_results(context, run.wanted, dim_of(v, run.options.layout));
     KernelChoice kernel;
     context.launch([&] { kernel = attend(results.output, run.options); });
     context.warn_of(kernel);

@@ -7,10 +7,12 @@ from ._frameworks.array import Array, empty, to_device
 from ._operations.description import Description, Node
 from ._operations.devices import Device, devices, get_num_threads, set_num_threads, synchronize
 from ._operations.tables import Level, PageTable, Ragged
+from ._operations.trees import Tree
 from ._public.append import append_kv
 from ._public.attention import Plan, attention, paged_attention, plan
 from ._public.merge import merge_state, merge_state_in_place, merge_states
-from .typing import Capacity, State
+from ._public.tree import tree_attention, tree_attention_backward
+from .typing import Capacity, Gradients, State
 
 __version__ = _core.version
 
@@ -20,6 +22,7 @@ __all__ = [
     "Description",
     "Device",
     "DeviceError",
+    "Gradients",
     "KVCache",
     "LayerArrays",
     "Level",
@@ -31,6 +34,7 @@ __all__ = [
     "Sequence",
     "State",
     "Step",
+    "Tree",
     "append_kv",
     "attention",
     "devices",
@@ -45,5 +49,7 @@ __all__ = [
     "set_num_threads",
     "synchronize",
     "to_device",
+    "tree_attention",
+    "tree_attention_backward",
     "typing",
 ]

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from . import _operations
 from ._frameworks.graph_break import outside_graph
-from ._frameworks.torch import NEEDS_BACKWARD
+from ._frameworks.torch import NEEDS_BACKWARD, has_tangent
 from ._operations.plans import PLANS
 from .typing import State, dtype_name
 
@@ -106,11 +105,7 @@ class _Operator:
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    return (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor)
 
 
 class _Operation:

@@ -7,7 +7,7 @@ They return new float64 NumPy arrays, so the options that only say where or how 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._operations.tables import Level, PageTable, Ragged, Tables
+from ._operations.trees import Tree
 from .typing import (
     Capacity,
     DeviceLike,
     DTypeLike,
+    Gradients,
     Integers,
     LseBase,
     RunOptions,
@@ -33,7 +35,7 @@ from .typing import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["attention", "merge_states", "paged_attention"]
+__all__ = ["attention", "merge_states", "paged_attention", "tree_attention", "tree_attention_backward"]
 
 _Floats = NDArray[np.float64]
 _MAX_SCORES = 1 << 24  # Held at once.
@@ -142,6 +144,89 @@ def paged_attention(
     return rules.present(result)
 
 
+def tree_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tree,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Like `cascadekv.tree_attention`. It gathers the keys of each node, and attends to them alone."""
+    rules = _Rules(
+        True, window, 1, RunOptions(scale=scale, softcap=softcap, sinks=sinks, return_lse=return_lse)
+    )
+    q, k, v = _floats(q), _floats(k), _floats(v)
+    result = State(np.empty((*q.shape[:-1], v.shape[-1])), np.empty(q.shape[:-1]))
+    for rows, seen in _paths(tree):
+        result.out[rows], result.lse[rows] = rules.attend(
+            q[rows], k[seen], v[seen], rules.mask(q[rows].shape)
+        )
+    return rules.present(result)
+
+
+def tree_attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tree,
+    state: State | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    stream: StreamLike | None = None,
+) -> Gradients:
+    """Like `cascadekv.tree_attention_backward`. It ignores `state`, and computes its own."""
+    q, k, v, grad_out = _floats(q), _floats(k), _floats(v), _floats(grad_out)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    rules = _Rules(True, window, 1, RunOptions(scale=scale, softcap=softcap))
+    out, lse = tree_attention(
+        q, k, v, tree, window=window, sinks=sinks, return_lse=True, scale=scale, softcap=softcap
+    )
+    delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else _floats(grad_lse))
+    grad_q, grad_k, grad_v = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
+    for rows, seen in _paths(tree):
+        positions = np.arange(len(seen) - len(rows), len(seen))
+        scores = rules.scores(q[rows], k[seen], positions, rules.mask(q[rows].shape))
+        weights = np.exp(scores - lse[rows, :, None])
+        grad_weights = _per_kv_head(grad_out[rows], v[seen].transpose(1, 2, 0))
+        grad_products = scale * weights * (grad_weights - delta[rows, :, None])
+        if softcap is not None:
+            grad_products *= 1 - np.clip(scores / softcap, -1, 1) ** 2
+        grad_q[rows] = _per_kv_head(grad_products, k[seen].swapaxes(0, 1))
+        grad_k[seen] += _over_queries(grad_products, q[rows], k.shape[1])
+        grad_v[seen] += _over_queries(weights, grad_out[rows], k.shape[1])
+    if sinks is None:
+        return Gradients(grad_q, grad_k, grad_v, None)
+    logits = np.where(np.isinf(_floats(sinks)), -np.inf, _floats(sinks))
+    return Gradients(grad_q, grad_k, grad_v, -(np.exp(logits - lse) * delta).sum(0))
+
+
+def _paths(tree: Tree) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    """The tokens of each node that has any, and those from its root to its end."""
+    paths: list[NDArray[np.int64]] = []
+    bounds = pairwise(np.cumsum([0, *tree.lengths]))
+    for (first, end), parent in zip(bounds, tree.parents, strict=True):
+        rows = np.arange(first, end)
+        paths.append(rows if parent < 0 else np.concatenate([paths[parent], rows]))
+        if len(rows) > 0:
+            yield rows, paths[-1]
+
+
+def _over_queries(factors: _Floats, vectors: _Floats, kv_heads: int) -> _Floats:
+    """`[rows, heads, tokens]` and `[rows, heads, dim]` to `[tokens, kv_heads, dim]`, summed by group."""
+    by_head = factors.transpose(1, 2, 0) @ vectors.swapaxes(0, 1)
+    return np.asarray(by_head.reshape(kv_heads, -1, *by_head.shape[1:]).sum(1).swapaxes(0, 1))
+
+
 @dataclass
 class _Rules:
     causal: bool
@@ -173,7 +258,7 @@ class _Rules:
         for first in range(0, rows, step):
             some = slice(first, first + step)
             positions = np.arange(len(k) - rows, len(k))[some]
-            scores = self._scores(q[some], k, positions, bias[some])
+            scores = self.scores(q[some], k, positions, bias[some])
             parts = [
                 _softmax(scores[..., keys], v[keys])
                 for keys in (
@@ -192,7 +277,7 @@ class _Rules:
             return result.out
         return State(result.out, result.lse / _base(self.options.get("lse_base", "e")))
 
-    def _scores(self, q: _Floats, k: _Floats, positions: NDArray[np.int64], bias: _Floats) -> _Floats:
+    def scores(self, q: _Floats, k: _Floats, positions: NDArray[np.int64], bias: _Floats) -> _Floats:
         """`[rows, heads, tokens]`, and -inf where a key is hidden."""
         dim, tokens = q.shape[-1], len(k)
         scale, cap = self.options.get("scale"), self.options.get("softcap")

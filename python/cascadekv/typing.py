@@ -51,6 +51,15 @@ class State(NamedTuple):
     """The float32 log-sum-exp of the scaled scores, `[rows, heads]`."""
 
 
+class Gradients(NamedTuple):
+    """Of a loss, in the inputs of `tree_attention`. Each has the shape and dtype of its input."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+
+
 class Capacity(NamedTuple):
     """The largest batch that a plan will be updated to."""
 

@@ -11,3 +11,4 @@
 #include "cascadekv/kv.h"
 #include "cascadekv/merge.h"
 #include "cascadekv/tensor.h"
+#include "cascadekv/tree.h"

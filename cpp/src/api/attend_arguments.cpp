@@ -37,6 +37,23 @@ Heads checked_heads(const Call& call, const HeadShape& shape, const PlanOptions&
           options.batch_invariant};
 }
 
+void check_logit_options(Call& call, const Heads& heads, const RunOptions& options) {
+  if (options.sinks) {
+    call.floating({"sinks", *options.sinks});
+    call.input({"sinks", *options.sinks}, {{"q_heads", heads.q_heads}});
+  }
+  if (options.scale && !std::isfinite(static_cast<float>(*options.scale))) {
+    call.fail("scale is ", *options.scale, ", expected a finite float32");
+  }
+  if (options.softcap && (!std::isnormal(static_cast<float>(*options.softcap)) || *options.softcap < 0)) {
+    call.fail("softcap is ", *options.softcap, ", expected a finite float32 above 0");
+  }
+}
+
+float scale_of(std::optional<double> scale, int32_t qk_dim) {
+  return static_cast<float>(scale.value_or(1 / std::sqrt(qk_dim)));
+}
+
 void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor& q, const Output& output,
                   const RunOptions& options) {
   const Axes row_heads = rows.then({{"q_heads", heads.q_heads}});
@@ -48,10 +65,6 @@ void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor
     call.dtype({"out.lse", *output.lse}, {DType::float32});
     call.output({"out.lse", *output.lse}, row_heads);
   }
-  if (options.sinks) {
-    call.floating({"sinks", *options.sinks});
-    call.input({"sinks", *options.sinks}, {{"q_heads", heads.q_heads}});
-  }
   if (options.alibi_slopes) {
     call.dtype({"alibi_slopes", *options.alibi_slopes}, {DType::float32});
     call.input({"alibi_slopes", *options.alibi_slopes}, {{"q_heads", heads.q_heads}});
@@ -61,12 +74,7 @@ void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor
     call.input({"mask", *options.mask},
                (options.mask->rank > row_heads.rank() ? row_heads : rows).then({{"M"}}));
   }
-  if (options.scale && !std::isfinite(static_cast<float>(*options.scale))) {
-    call.fail("scale is ", *options.scale, ", expected a finite float32");
-  }
-  if (options.softcap && (!std::isnormal(static_cast<float>(*options.softcap)) || *options.softcap < 0)) {
-    call.fail("softcap is ", *options.softcap, ", expected a finite float32 above 0");
-  }
+  check_logit_options(call, heads, options);
 }
 
 AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheView& cache,
@@ -75,7 +83,7 @@ AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheV
   AttendArguments arguments;
   arguments.q = rows_view(staging.input(q), is_batched);
   arguments.cache = cache;
-  arguments.scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(cache.qk_dim)));
+  arguments.scale = scale_of(options.scale, cache.qk_dim);
   arguments.softcap = static_cast<float>(options.softcap.value_or(0));
   arguments.result.out = rows_view(staging.output(output.out), is_batched);
   arguments.result.lse_from_log2 = from_log2(options.lse_base);

@@ -23,4 +23,8 @@ void check_attend(Call& call, const Heads& heads, const Axes& rows, const Tensor
 AttendArguments attend_arguments(Staging& staging, const Tensor& q, const CacheView& cache,
                                  const Output& output, const RunOptions& options);
 
+/// The part of check_attend for the scale, the soft cap and the sinks.
+void check_logit_options(Call& call, const Heads& heads, const RunOptions& options);
+float scale_of(std::optional<double> scale, int32_t qk_dim);
+
 }  // namespace cascadekv

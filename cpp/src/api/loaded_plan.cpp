@@ -35,11 +35,12 @@ Description LoadedPlan::description() const {
   return description;
 }
 
-void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
+template <typename MakePlan>
+void LoadedPlan::load_from(const Call& call, Stream stream, MakePlan make_plan) {
   report_bad_slot(call.name(), backend_);
   planner::Planned planned;
   try {
-    planned = planner::make_plan(batch, options_, heads_, executor_->model(), room_);
+    planned = make_plan(executor_->model());
   } catch (const ValueError& error) {
     call.fail(error.what());
   }
@@ -52,6 +53,17 @@ void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
   room_ = planned.room;
   demands_ = planned.demands;
   description_ = std::move(planned.description);
+}
+
+void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
+  load_from(call, stream, [&](const MachineModel& machine) {
+    return planner::make_plan(batch, options_, heads_, machine, room_);
+  });
+}
+
+void LoadedPlan::load(const Call& call, const planner::TokenTree& tree, Stream stream) {
+  load_from(call, stream,
+            [&](const MachineModel& machine) { return tree.plan(options_.window, heads_, machine); });
 }
 
 void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& demands) const {

@@ -6,7 +6,7 @@
 
 #include "api/cache_view.h"
 #include "api/call.h"
-#include "plan/planner.h"
+#include "plan/token_tree.h"
 
 namespace cascadekv {
 
@@ -19,6 +19,7 @@ class LoadedPlan {
   [[nodiscard]] int64_t run_bytes() const { return bytes_for(description_.partial_states); }
 
   void load(const Call& call, const Batch& batch, Stream stream);
+  void load(const Call& call, const planner::TokenTree& tree, Stream stream);
   /// `rows` is how many q has.
   KernelChoice run(AttendArguments arguments, int64_t rows, Stream stream, Allocator* allocator);
   /// Checks the arguments against the schedule, and runs it.
@@ -36,6 +37,8 @@ class LoadedPlan {
   };
 
   [[nodiscard]] int64_t bytes_for(int64_t partial_states) const;
+  template <typename MakePlan>
+  void load_from(const Call& call, Stream stream, MakePlan make_plan);
   void check_against_arrays(const Call& call, const planner::Demands& demands) const;
   [[nodiscard]] Axis rows_of(const Call& call, const Tensor& q) const;
 

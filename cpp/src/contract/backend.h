@@ -9,6 +9,7 @@
 #include "cascadekv/description.h"
 #include "cascadekv/device.h"
 #include "contract/arguments.h"
+#include "contract/backward.h"
 #include "contract/machine_model.h"
 #include "contract/schedule.h"
 
@@ -38,6 +39,14 @@ class Executor {
   [[nodiscard]] virtual bool was_captured() const { return false; }
 };
 
+/// The device's copy of a tree's tokens, and the kernels of its backward pass. The rules of Executor hold.
+class BackwardExecutor {
+ public:
+  virtual ~BackwardExecutor() = default;
+
+  virtual void run(const BackwardArguments& arguments, Stream stream, Allocator* allocator) = 0;
+};
+
 /// One device. Every method may be called from any thread.
 class Backend {
  public:
@@ -46,6 +55,11 @@ class Backend {
   [[nodiscard]] virtual DeviceInfo info() const = 0;
 
   virtual std::unique_ptr<Executor> create_executor(const Heads& heads) = 0;
+  /// Null if the device has no backward pass.
+  virtual std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> /*tokens*/,
+                                                            Stream /*stream*/) {
+    return nullptr;
+  }
   virtual void merge(const MergeArguments& arguments, Stream stream) = 0;
   virtual void merge_pair(const MergePairArguments& arguments, Stream stream) = 0;
   virtual void append(const AppendArguments& arguments, Stream stream) = 0;

@@ -64,6 +64,7 @@ struct Heads {
   [[nodiscard]] constexpr int32_t group() const { return q_heads / kv_heads; }
   /// Of K and V, for one token and one head.
   [[nodiscard]] constexpr int32_t bytes_per_key() const { return (qk_dim + v_dim) * size_of(kv_dtype); }
+  bool operator==(const Heads&) const = default;
 };
 
 /// A slice is a whole GQA group, unless the group is wider than the widest tile.

@@ -12,7 +12,18 @@ from ..typing import Tensor
 from .adapter import Framework, Loan
 from .torch_private import version_incrementer
 
-NEEDS_BACKWARD = "requires grad, but attention here has no backward pass; use torch.no_grad()"
+NEEDS_BACKWARD = (
+    "requires grad, but attention here has no backward pass; use torch.no_grad(), or tree_attention"
+)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether forward-mode autograd follows it. The compiler does not trace that mode."""
+    import torch
+
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 class Torch(Framework):

@@ -20,6 +20,14 @@ def is_traced() -> bool:
     return torch.compiler.is_dynamo_compiling() or tracing_probe()()
 
 
+def is_torch_tensor(array: object) -> bool:
+    if not is_imported("torch"):
+        return False
+    import torch
+
+    return isinstance(array, torch.Tensor)
+
+
 def quickest_is_traced() -> Callable[[], bool]:
     """For a caller that can keep it: once torch is imported, a form that takes half the time."""
     return tracing_probe() if is_imported("torch") else is_traced

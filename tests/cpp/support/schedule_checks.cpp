@@ -38,9 +38,12 @@ AssertionResult covers_visible_keys(const Schedule& schedule, const Scenario& sc
 
   for (const WorkItem& item : schedule.items) {
     for (const TileQuery& query : queries_of(schedule, item)) {
-      const auto [request, begin, end] = sights.at(query.row);
+      const auto [request, begin, end, own_position] = sights.at(query.row);
       // Positions come from request_end, so a wrong one shows as a wrong slot.
       const int32_t origin = static_cast<int32_t>(slots[request].size()) - query.request_end;
+      if (origin + query.position != own_position) {
+        return AssertionFailure() << "row " << query.row << " is put at " << origin + query.position;
+      }
       const int32_t key_end = std::min(item.key_end, query.visible_end);
       for (int32_t key = std::max(item.key_begin, query.visible_begin); key < key_end; ++key) {
         const int32_t position = origin + key;

@@ -1,4 +1,4 @@
-"""The small sections of the case table: split_kv, mobile, shapes, widths and the known answers."""
+"""The small sections of the case table: split_kv, mobile, shapes, widths, training and the known answers."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ import cascadekv as ck
 import numpy as np
 import pytest
 import torch
-from support import cases, steps
+from support import cases, steps, trees
 from support.accuracy import check_attention, expect_attention, expect_rows
 from support.data import Data, to_layout
 
@@ -18,7 +18,8 @@ KNOWN = [name for name in cases.TABLE.sections() if name.startswith("known.")]
 
 
 def test_every_section_has_a_test():
-    assert set(cases.TABLE.sections()) == {*MATRICES, "split_kv", "mobile", "shapes", "widths", *KNOWN}
+    small = {"split_kv", "mobile", "shapes", "widths", "training"}
+    assert set(cases.TABLE.sections()) == {*MATRICES, *small, *KNOWN}
 
 
 def split_problem(data, cell, offset):
@@ -91,6 +92,15 @@ def test_widths(data, cell):
     if cell.form == "latent":
         step.v = step.k[..., :v_dim]
     step.check(**options)
+
+
+@pytest.mark.parametrize("cell", cases.matrix("training"))
+@pytest.mark.not_on_vulkan
+def test_training(data, cell):
+    tree = trees.group(150, [70, 1, 33])
+    windowed = {"window": 40, "softcap": 3, "sinks": data.normal(4, dtype="float32").requires_grad_()}
+    arrays = trees.inputs(data, tree, dims=cell.dims, dtype=cell.dtype)
+    trees.check_both_passes(data, tree, *arrays, **(windowed if cell.form == "windowed" else {}))
 
 
 def known_problem(data, name):

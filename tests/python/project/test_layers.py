@@ -19,7 +19,7 @@ PYTHON_LAYERS = [
     ["_frameworks"],
     ["_operations"],
     ["_cache", "reference"],
-    ["_operators"],
+    ["_operators", "_autograd"],
     ["_public"],
     ["__init__"],
     [*INTEGRATIONS, "_demo"],

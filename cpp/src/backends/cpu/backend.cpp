@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "backends/cpu/append.h"
+#include "backends/cpu/backward.h"
 #include "backends/cpu/copy_pages.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/executor.h"
@@ -21,6 +22,10 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Executor> create_executor(const Heads& heads) override {
     return make_executor(chosen_kernels(), heads);
+  }
+  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens,
+                                                    Stream /*stream*/) override {
+    return make_backward(chosen_kernels(), tokens);
   }
   void merge(const MergeArguments& arguments, Stream /*stream*/) override {
     cpu::merge(chosen_kernels(), arguments);

@@ -8,7 +8,7 @@
 #include "backends/cpu/costs.h"
 #include "backends/cpu/elements.h"
 #include "backends/cpu/pass_sums.h"
-#include "contract/arguments.h"
+#include "contract/backward.h"
 #include "contract/partials.h"
 
 namespace cascadekv::cpu {
@@ -28,6 +28,20 @@ struct Run {
 
 using AttendKernel = void (*)(const Run& run, const Task& task);
 
+/// The most keys, or pairs of a query and a head, that one task of a backward pass owns.
+inline constexpr int32_t kBackwardTileRows = 128;
+
+/// Everything that the tasks of one backward pass share.
+struct BackwardRun {
+  const BackwardArguments& arguments;
+  std::span<const TreeToken> tokens;
+  const float* deltas;  ///< [rows, q_heads]
+};
+
+/// Owns the keys [first, first + count) of a KV head, or those queries: query n is head n % group of token n
+/// / group.
+using BackwardKernel = void (*)(const BackwardRun& run, int32_t kv_head, int64_t first, int32_t count);
+
 struct Kernels {
   std::string_view name;
   int32_t lanes;  ///< Floats in a vector.
@@ -42,6 +56,9 @@ struct Kernels {
   void (*narrow)(void* target, DType dtype, const float* source, float factor, int32_t count);
   /// target[i] = source[i] / scale
   void (*quantize)(Float8* target, const void* source, DType dtype, float scale, int32_t count);
+
+  BackwardKernel key_gradients;
+  BackwardKernel query_gradients;
 };
 
 /// The families that this processor can run, best first.

@@ -2,6 +2,7 @@
 #include <map>
 #include <mutex>
 
+#include "backends/cuda/backward.h"
 #include "backends/cuda/cache_writes.h"
 #include "backends/cuda/cuda_devices.h"
 #include "backends/cuda/executor.h"
@@ -35,6 +36,12 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Executor> create_executor(const Heads& heads) override {
     open_once();
     return make_executor(card_, *memory_, heads);
+  }
+
+  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens,
+                                                    Stream stream) override {
+    open_once();
+    return make_backward(card_, *memory_, tokens, stream);
   }
 
   void merge(const MergeArguments& arguments, Stream stream) override {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "backends/cuda/runtime.h"
-#include "contract/arguments.h"
+#include "contract/backward.h"
 #include "contract/partials.h"
 
 namespace cascadekv::cuda {
@@ -59,7 +59,16 @@ template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue);
 }  // namespace ampere
 
+/// What the kernels of a backward pass take.
+struct BackwardRun {
+  BackwardArguments arguments;
+  const TreeToken* tokens;
+  int32_t token_count;
+  float* deltas;  ///< [rows, q_heads]: a workspace.
+};
+
 namespace general {
+void backward(const BackwardRun& run, const Queue& queue);
 /// Takes the schedule of any family, whose tiles have up to `tile_rows` rows.
 std::string_view attend(const Run& run, int tile_rows, const Queue& queue);
 }  // namespace general

@@ -1,6 +1,7 @@
 // Builds the kernels over one vector layer.
 #pragma once
 
+#include "backends/cpu/simd/backward.h"
 #include "backends/cpu/simd/streaming.h"
 #include "backends/cpu/simd/wide.h"
 
@@ -27,10 +28,16 @@ struct KernelTable {
     });
   }
 
+  template <Owned kOwned>
+  static void backward(const BackwardRun& run, int32_t kv_head, int64_t first, int32_t count) {
+    BackwardTile<Isa, kOwned>(run, kv_head, first, count).compute();
+  }
+
   static WideTraits wide_traits(const Heads& /*heads*/) { return {Isa::kLanes, Isa::kLanes, kFloat32Rates}; }
 
-  static constexpr Kernels kKernels{Isa::kName,  Isa::kLanes,      attend_streaming, attend_wide,
-                                    wide_traits, Math::accumulate, Math::narrow,     Math::quantize};
+  static constexpr Kernels kKernels{
+      Isa::kName,       Isa::kLanes,  attend_streaming, attend_wide,           wide_traits,
+      Math::accumulate, Math::narrow, Math::quantize,   backward<Owned::keys>, backward<Owned::queries>};
 };
 
 }  // namespace cascadekv::cpu

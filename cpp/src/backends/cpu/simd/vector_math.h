@@ -124,7 +124,7 @@ struct VectorMath : Isa {
     const int64_t stride = layout.quad_stride;
     for (; begin + 4 <= end; begin += 4, target += 4, quad += stride)
       std::memcpy(target, quad, 4 * sizeof(Element));
-    for (int32_t lane = 0; lane < end - begin; ++lane)
+    for (int32_t lane = 0; lane < std::min(3, end - begin); ++lane)
       std::memcpy(target + lane, quad + lane, sizeof(Element));
   }
 

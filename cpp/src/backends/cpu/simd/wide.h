@@ -3,6 +3,7 @@
 // panel is one vector wide if its rows fit in that.
 #pragma once
 
+#include "backends/cpu/simd/panel_product.h"
 #include "backends/cpu/simd/prefetcher.h"
 
 namespace cascadekv::cpu {
@@ -16,10 +17,6 @@ class WideAttention : VectorMath<Isa> {
   static constexpr int32_t kPanel = 2 * kLanes;  // Rows.
   static constexpr int32_t kBlock = 96;          // Keys in one update of the online softmax.
   static constexpr int32_t kKeysPerTick = 16;    // Widening them takes about as long as a strip.
-  /// The height of a product's register block. 6 x 2 sums and their operands fill sixteen vector registers.
-  /// Above 8, the operands' addresses would not fit in the scalar registers.
-  template <int kVectors>
-  static constexpr int kStrip = kVectors == 1 || Isa::kRegisters > 16 ? 8 : 6;
 
   /// The online softmax state of one panel.
   struct Panel {
@@ -39,7 +36,8 @@ class WideAttention : VectorMath<Isa> {
         pitch_(round_up(std::max(qk_dim_, v_dim_), kLanes) + kLanes),
         scale_(logit_scale(run.arguments, task.slice.kv_head, kLoadDivisor<Element>)),
         prefetcher_(run, task,
-                    kBlock / kKeysPerTick + ceil_div(task.rows(), kPanel) * ((kBlock + v_dim_) / kStrip<2>)) {
+                    kBlock / kKeysPerTick +
+                        ceil_div(task.rows(), kPanel) * ((kBlock + v_dim_) / PanelProduct<Isa, 2>::kStrip)) {
     const size_t rows = round_up(task.rows(), kLanes);
     queries_ = thread_scratch(rows * (qk_dim_ + v_dim_) + size_t{2} * kBlock * pitch_);
     sums_ = queries_ + rows * qk_dim_;
@@ -108,8 +106,10 @@ class WideAttention : VectorMath<Isa> {
     if (block.count <= 0) return;
     const int32_t skipped = (block.first - loaded.first) * pitch_;
 
-    multiply<kVectors, false>(weights_, block.count, {keys_ + skipped, pitch_, 1},
-                              column_of(queries_, qk_dim_, first_row), qk_dim_);
+    using Product = PanelProduct<Isa, kVectors>;
+    const auto tick = [this] { prefetcher_.tick(); };
+    Product::template multiply<false>(weights_, block.count, {keys_ + skipped, pitch_, 1},
+                                      column_of(queries_, qk_dim_, first_row), qk_dim_, nullptr, tick);
     Math::scale_and_cap(weights_, block.count * kWidth, scale_.late, run_.arguments.softcap);
     if (needs_masking(run_.arguments, panel.visible.common, block)) {
       for (int32_t lane = 0; lane < std::min(kWidth, task_.rows() - first_row); ++lane) {
@@ -117,8 +117,8 @@ class WideAttention : VectorMath<Isa> {
       }
     }
     for (int half = 0; half < kVectors; ++half) online_softmax<kWidth>(panel, half, block.count);
-    multiply<kVectors, true>(column_of(sums_, v_dim_, first_row), v_dim_, {values_ + skipped, 1, pitch_},
-                             weights_, block.count);
+    Product::template multiply<true>(column_of(sums_, v_dim_, first_row), v_dim_,
+                                     {values_ + skipped, 1, pitch_}, weights_, block.count, rescales_, tick);
   }
 
   /// Turns the logits of one vector of rows into weights, and updates their running maxima and totals.
@@ -137,53 +137,6 @@ class WideAttention : VectorMath<Isa> {
     rescales_[half] = Math::exp(panel.maxima[half] - shift);
     panel.totals[half] = multiply_add(panel.totals[half], rescales_[half], total);
     panel.maxima[half] = maximum;
-  }
-
-  /// A matrix whose elements are broadcast one at a time.
-  struct Scalars {
-    const float* data;
-    int64_t row_stride;
-    int64_t depth_stride;
-  };
-
-  /// result [rows, width] = left [rows, depth] x right [depth, width], plus the rescaled old result if kAdds.
-  template <int kVectors, bool kAdds>
-  void multiply(float* result, int32_t rows, Scalars left, const float* right, int32_t depth) {
-    int32_t row = 0;
-    const auto strips = [&]<int kRows>(std::integral_constant<int, kRows>) {
-      for (; row + kRows <= rows; row += kRows) {
-        prefetcher_.tick();
-        const Scalars strip{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
-        multiply_strip<kRows, kVectors, kAdds>(result + row * kVectors * kLanes, strip, right, depth);
-      }
-    };
-    strips(std::integral_constant<int, kStrip<kVectors>>{});
-    strips(std::integral_constant<int, 4>{});
-    strips(std::integral_constant<int, 2>{});
-    strips(std::integral_constant<int, 1>{});
-  }
-
-  template <int kRows, int kVectors, bool kAdds>
-  [[gnu::always_inline]] void multiply_strip(float* result, Scalars left, const float* right,
-                                             int32_t depth) const {
-    Floats sums[kRows][kVectors]{};
-    for (int32_t step = 0; step < depth; ++step, left.data += left.depth_stride) {
-      Floats columns[kVectors];
-      for (int half = 0; half < kVectors; ++half, right += kLanes) columns[half] = load(right);
-#pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) {
-        const Floats scalar = broadcast(left.data[row * left.row_stride]);
-        for (int half = 0; half < kVectors; ++half) {
-          sums[row][half] = multiply_add(scalar, columns[half], sums[row][half]);
-        }
-      }
-    }
-#pragma GCC unroll 16
-    for (int index = 0; index < kVectors * kRows; ++index) {
-      float* target = result + index * kLanes;
-      const Floats sum = sums[index / kVectors][index % kVectors];
-      store(target, kAdds ? multiply_add(load(target), rescales_[index % kVectors], sum) : sum);
-    }
   }
 
   const Run& run_;

@@ -4,28 +4,15 @@
 #include "backends/cuda/device/epilogue.cuh"
 #include "backends/cuda/device/launch.cuh"
 #include "backends/cuda/device/logits.cuh"
-#include "backends/cuda/kernels/general_traits.h"
+#include "backends/cuda/kernels/general.cuh"
 
 namespace cascadekv::cuda::general {
 namespace {
 
-constexpr int kMaxQkChunks = ceil_div(kMaxQkDim, kChunkChannels);
-constexpr int kMaxVChunks = ceil_div(kMaxVDim, kChunkChannels);
-constexpr int kPitch = kChunkChannels + 4;  // Lanes that read different keys hit different banks.
-static_assert(kKeysPerStep == kWarpSize && kChunkChannels == 4 * kWarpSize);
 static_assert(kWarpRows == 4, "a Quad of the carry has one sum for each row");
 
 constexpr int shared_bytes(int chunks) {
   return (kKeysPerStep * kPitch + kTileRows * chunks * kChunkChannels) * sizeof(float);
-}
-
-template <typename Combine>
-__device__ float across_warp(float value, Combine combine) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
 }
 
 /// The block widens one chunk of a step's K or V into `staged` [keys, kPitch]. Lane i knows where key i is.
