@@ -5,6 +5,7 @@
 #   make wheel           an sdist, and from it a manylinux wheel, into dist
 #   make test            ctest and pytest, from one build
 #   make test-models     every causal LM and image-text-to-text model of transformers, shrunk, against cascadekv.hf
+#   make test-vllm       cascadekv.vllm through real vLLM on the CPU, in a virtual environment of its own (x86-64)
 #   make test-package    the wheel in a clean environment, and the C++ example against `cmake --install`
 #   make test-sanitizers the C++ tests under AddressSanitizer with UBSan, and under ThreadSanitizer
 #   make test-mutations  plants faults in a copy of the source, and expects the tests to catch each
@@ -26,6 +27,7 @@ export CASCADEKV_CUDA ?= AUTO
 export CASCADEKV_VULKAN ?= AUTO
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
 BENCH_ARGS ?=
+VLLM_RELEASE ?= 0.36.0
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -34,7 +36,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo example wheel test test-package test-sanitizers test-mutations test-matrices test-neon lint format bench \
-	test-models docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
+	test-models test-vllm docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -55,6 +57,26 @@ test: install-dev
 
 test-models: install-dev
 	CASCADEKV_TEST_ALL_MODELS=1 $(BIN)/python -m pytest --quiet --capture=no tests/python/integrations/hf/test_hf_all_models.py
+
+VLLM = $(abspath $(BUILD))/vllm-$(VLLM_RELEASE)
+VLLM_PIP = $(VLLM)/venv/bin/python -m pip --disable-pip-version-check --quiet
+
+test-vllm: $(VLLM)/.created
+	$(MAKE) install VENV=$(VLLM)/venv BUILD=$(VLLM) CASCADEKV_CUDA=OFF CASCADEKV_VULKAN=OFF
+	$(VLLM)/venv/bin/python -m pytest tests/vllm
+
+# vLLM's wheel is for CUDA, so only its Python is used. Its sdist gives the CPU's requirements and operators.
+$(VLLM)/.created: tests/vllm/build_operators.py tests/vllm/requirements.txt
+	$(MAKE) build-tools VENV=$(VLLM)/venv CASCADEKV_VULKAN=OFF
+	$(VLLM_PIP) install --requirement tests/vllm/requirements.txt
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM_RELEASE) $(VLLM_PIP) download vllm==$(VLLM_RELEASE) \
+		--no-deps --no-binary vllm --no-build-isolation --dest $(VLLM)
+	tar --extract --file $(VLLM)/vllm-$(VLLM_RELEASE).tar.gz --directory $(VLLM)
+	$(VLLM_PIP) install --requirement tests/vllm/requirements.txt \
+		--requirement $(VLLM)/vllm-$(VLLM_RELEASE)/requirements/common.txt
+	$(VLLM_PIP) install --no-deps vllm==$(VLLM_RELEASE)
+	$(VLLM)/venv/bin/python tests/vllm/build_operators.py $(VLLM)/vllm-$(VLLM_RELEASE)
+	@touch $@
 
 CONFIGURE = cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
 	-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 PACKAGE = ROOT / "python" / "cascadekv"
-INTEGRATIONS = ["hf", "flashinfer", "distributed"]
+INTEGRATIONS = ["hf", "vllm", "flashinfer", "distributed"]
 
 #: From the bottom up. A part may import from the rows before its own, and from itself.
 PYTHON_LAYERS = [
