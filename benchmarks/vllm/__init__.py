@@ -1,0 +1,1 @@
+"""cascadekv as vLLM's attention back end, beside vLLM's own."""
