@@ -166,6 +166,14 @@ void bind_cache(nb::module_& module) {
           required("sequence"))
       .def("extend", extend, "sequences"_a, "counts"_a)
       .def(
+          "trim",
+          [](KVCache& cache, Any window) {
+            const Context context("KVCache.trim");
+            const std::int64_t reach = context.integer("window", window);
+            context.in_core([&] { cache.trim(reach); });
+          },
+          required("window"))
+      .def(
           "reserve",
           [](KVCache& cache, Any pages) {
             const Context context("KVCache.reserve");

@@ -92,7 +92,7 @@ class KVCache:
 
     @property
     def pages_saved(self) -> int:
-        """How many more pages the sequences would hold if they shared none."""
+        """How many more pages the sequences would hold if they shared none and none were trimmed."""
         return self._core.pages().saved
 
     @property
@@ -146,6 +146,14 @@ class KVCache:
         self._core.free(sequence)
 
     @never_traced
+    def trim(self, window: int) -> None:
+        """For layers that all attend within `window`: gives back the pages that no next token will see.
+
+        A sequence that has lost pages cannot attend or be truncated to them, and `remember` leaves it out.
+        """
+        self._core.trim(window)
+
+    @never_traced
     def extend(self, sequences: Iterable[Sequence], counts: Integers) -> Step:
         """Reserves `counts[i]` new tokens in `sequences[i]`, and returns the step that stores them.
 
@@ -179,7 +187,8 @@ class KVCache:
 class Step:
     """The new tokens that `KVCache.extend` reserved. Call `attend` for each layer.
 
-    It lasts until the next `extend`, or until one of its sequences is forked, truncated, freed or remembered.
+    It lasts until the next `extend` or `trim`, or until one of its sequences is forked, truncated, freed or
+    remembered.
     """
 
     def __init__(self, core: _core.Step, page_size: int) -> None:

@@ -80,8 +80,8 @@ class Sequence {
   std::unique_ptr<Handle> handle_;
 };
 
-/// The new tokens that KVCache::extend reserved. It lasts until the next `extend`, or until one of its
-/// sequences is given to `fork`, `truncate`, `free` or `remember`.
+/// The new tokens that KVCache::extend reserved. It lasts until the next `extend` or `trim`, or until one of
+/// its sequences is given to `fork`, `truncate`, `free` or `remember`.
 class Step {
  public:
   /// Stores k and v [rows, kv_heads, dim] in one layer, then attends causally with q [rows, q_heads, dim].
@@ -117,6 +117,9 @@ class KVCache {
   [[nodiscard]] std::int64_t length(const Sequence& sequence) const;
   void truncate(Sequence& sequence, std::int64_t length);
   void free(Sequence& sequence);
+  /// For layers that all attend within `window`: gives back the pages that no sequence's next token will see.
+  /// A sequence that has lost pages cannot attend or be truncated to them, and `remember` leaves it out.
+  void trim(std::int64_t window);
 
   /// Reserves counts[i] new tokens in sequences[i]. Throws MemoryError if they do not fit.
   Step extend(std::span<Sequence* const> sequences, std::span<const std::int32_t> counts);

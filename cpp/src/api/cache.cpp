@@ -61,6 +61,11 @@ void KVCache::truncate(Sequence& sequence, std::int64_t length) {
   state_->truncate(sequence, length);
 }
 
+void KVCache::trim(std::int64_t window) {
+  const auto turn = state_->enter();
+  state_->trim(window);
+}
+
 void KVCache::free(Sequence& sequence) {
   const auto turn = state_->enter();
   state_->free(sequence);

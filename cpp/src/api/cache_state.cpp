@@ -147,10 +147,25 @@ void CacheState::truncate(Sequence& sequence, int64_t length) {
   const Call call = this->call("KVCache.truncate");
   SequenceRecord& record = *record_of(call, sequence);
   const int32_t kept = call.within("length", length, 0, record.chain.length);
+  if (kept > 0 && !blocks_.holds(record.chain, kept - 1))
+    call.fail("length is ", kept, ", but trim has given back the page at which the sequence would end");
   end_step_of(record, "one of its sequences was truncated");
   blocks_.truncate(record.chain, kept);
   std::erase_if(record.gaps, [&](const auto& gap) { return gap->begin >= kept; });
   shrink_if_sparse();
+}
+
+void CacheState::trim(int64_t window) {
+  const int32_t reach = call("KVCache.trim").within("window", window, 1, kMaxCount);
+  end_step("a trim");
+  blocks_.trim(all_chains(), reach);
+  shrink_if_sparse();
+}
+
+std::vector<cache::Chain*> CacheState::all_chains() {
+  std::vector<cache::Chain*> chains;
+  for (SequenceRecord& record : records_) chains.push_back(&record.chain);
+  return chains;
 }
 
 void CacheState::free(Sequence& sequence) {
@@ -241,9 +256,7 @@ void CacheState::shrink_if_sparse(int64_t pages_wanted) {
   if (static_cast<double>(occupied) >= kSparse * peak_pages_ || size >= pool_.pages()) return;
   if (step_.use_count() > 1) return;
   try {
-    std::vector<cache::Chain*> chains;
-    for (SequenceRecord& record : records_) chains.push_back(&record.chain);
-    blocks_.compact(chains, [&](std::span<const PageCopy> moves) { pool_.copy(moves); });
+    blocks_.compact(all_chains(), [&](std::span<const PageCopy> moves) { pool_.copy(moves); });
     peak_pages_ = static_cast<int32_t>(occupied);
     pool_.resize(static_cast<int32_t>(size), blocks_.page_end());
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller's own work has succeeded.

@@ -86,6 +86,7 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   std::vector<Sequence> fork(const Sequence& sequence, int64_t n);
   [[nodiscard]] int64_t length(const Sequence& sequence) const;
   void truncate(Sequence& sequence, int64_t length);
+  void trim(int64_t window);
   void free(Sequence& sequence);
   Step extend(std::span<Sequence* const> sequences, std::span<const int32_t> counts);
   void reserve(int64_t pages);
@@ -109,6 +110,7 @@ class CacheState : public std::enable_shared_from_this<CacheState> {
   Sequence add_sequence(const cache::Chain& chain, const std::vector<std::shared_ptr<const Gap>>& gaps);
   void erase(RecordId record) noexcept;
   void end_step(const char* cause);
+  std::vector<cache::Chain*> all_chains();
   void end_step_of(const SequenceRecord& record, const char* cause);
   void make_room(const Call& call, int64_t pages);
   void shrink_if_sparse(int64_t pages_wanted = 0);

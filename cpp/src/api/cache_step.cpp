@@ -36,6 +36,17 @@ void check_is_readable(const Call& call, const auto& step, int32_t layer) {
   }
 }
 
+/// Trimmed pages are the first of a list, so the first page that each request reads tells.
+void check_is_untrimmed(const Call& call, const PageTable& table, std::span<const int32_t> counts,
+                        std::optional<int64_t> window) {
+  for (size_t index = 0; index < counts.size(); ++index) {
+    const int64_t first =
+        window ? std::max<int64_t>(0, table.lengths[index] - counts[index] - *window + 1) : 0;
+    if (counts[index] > 0 && table.indices[table.indptr[index] + first / table.page_size] == cache::kNoPage)
+      call.fail("sequences[", index, "] would attend to tokens that trim has given back");
+  }
+}
+
 }  // namespace
 
 void CacheState::list_step(Step::Body& step) {
@@ -73,6 +84,7 @@ LoadedPlan& CacheState::plan_for(const Call& call, Step::Body& step, const Heads
   auto& [plan, loaded_step] = found->second;
   if (loaded_step != step_number_) {
     const PageTable table{page_lists_.indptr, page_lists_.indices, step.lengths, pool_.format().page_size};
+    check_is_untrimmed(call, table, step.counts, window);
     plan.load(call, {table, step.counts}, stream);
     loaded_step = step_number_;
   }

@@ -50,13 +50,38 @@ Chain BlockManager::fork(const Chain& chain) noexcept {
   return chain;
 }
 
+PageId BlockManager::page_at(const Chain& chain, int32_t position) const noexcept {
+  PageId page = chain.last;
+  for (int32_t depth = pages_in(chain.length) - 1; depth > position / page_size_ && page != kNoPage; --depth)
+    page = pages_[page].parent;
+  return page;
+}
+
+bool BlockManager::holds(const Chain& chain, int32_t position) const noexcept {
+  return page_at(chain, position) != kNoPage;
+}
+
 void BlockManager::truncate(Chain& chain, int32_t length) noexcept {
-  const int32_t dropped = pages_in(chain.length) - pages_in(length);
-  PageId last = length == 0 ? kNoPage : chain.last;
-  for (int32_t step = 0; step < dropped && last != kNoPage; ++step) last = pages_[last].parent;
-  repoint(chain.last, last);
+  repoint(chain.last, length == 0 ? kNoPage : page_at(chain, length - 1));
+  listed_ -= pages_in(chain.length) - pages_in(length);
   chain.length = length;
-  listed_ -= dropped;
+}
+
+void BlockManager::trim(std::span<Chain* const> chains, int32_t window) {
+  std::vector<bool> needs_parent(pages_.size());
+  std::vector<PageId> first_seen;
+  for (const Chain* chain : chains) {
+    const int32_t first = std::max(0, chain->length - window + 1) / page_size_;
+    PageId page = chain->last;
+    for (int32_t depth = pages_in(chain->length) - 1; depth > first && page != kNoPage; --depth) {
+      needs_parent[page] = true;
+      page = pages_[page].parent;
+    }
+    if (page != kNoPage) first_seen.push_back(page);
+  }
+  for (const PageId page : first_seen) {
+    if (!needs_parent[page] && !index_.contains(page)) repoint(pages_[page].parent, kNoPage);
+  }
 }
 
 /// The indices of the chains that would write to a shared page. If all its holders do, the last one keeps it.
@@ -151,11 +176,15 @@ void BlockManager::list_pages(std::span<const Chain> chains, PageLists& lists) c
     PageId* list = lists.indices.data() + lists.indptr[index];
     int32_t unlisted = pages_in(chains[index].length);
     PageId page = chains[index].last;
-    for (; unlisted > 0 && list_with[page] < 0; page = pages_[page].parent) {
+    for (; unlisted > 0 && page != kNoPage && list_with[page] < 0; page = pages_[page].parent) {
       list[--unlisted] = page;
       list_with[page] = lists.indptr[index];
     }
-    if (unlisted > 0) std::copy_n(lists.indices.data() + list_with[page], unlisted, list);
+    if (page == kNoPage) {
+      std::fill_n(list, unlisted, kNoPage);
+    } else if (unlisted > 0) {
+      std::copy_n(lists.indices.data() + list_with[page], unlisted, list);
+    }
   }
 }
 
@@ -170,6 +199,7 @@ Chain BlockManager::match(std::span<const int32_t> tokens) {
 }
 
 void BlockManager::remember(Chain& chain, std::span<const int32_t> tokens) {
+  if (!holds(chain, 0)) return;
   std::vector<PageId> path(pages_in(chain.length));
   PageId below = chain.last;
   for (PageId& page : std::views::reverse(path)) page = std::exchange(below, pages_[below].parent);

@@ -2,6 +2,7 @@
 //
 // Pages form a tree, in which a page's parent holds the tokens just before its own. A sequence is therefore
 // only its last page and its length, and forking or extending it takes the same time at any length.
+// `trim` cuts a page off from its parent, so a path may begin after the sequence's first page.
 #pragma once
 
 #include <functional>
@@ -40,8 +41,13 @@ class BlockManager {
   [[nodiscard]] int32_t page_end() const { return static_cast<int32_t>(pages_.size()); }
 
   [[nodiscard]] Chain fork(const Chain& chain) noexcept;
-  /// A length of 0 frees the chain.
+  /// Whether the page of the token at `position` has not been trimmed off.
+  [[nodiscard]] bool holds(const Chain& chain, int32_t position) const noexcept;
+  /// A length of 0 frees the chain. At any other, it must hold its last token.
   void truncate(Chain& chain, int32_t length) noexcept;
+  /// Releases the pages that no chain's next token sees within `window`. `chains` are all that exist. An
+  /// indexed page keeps its parent, which is part of its key.
+  void trim(std::span<Chain* const> chains, int32_t window);
 
   /// The pages that `extend` would take.
   [[nodiscard]] int64_t demand(std::span<Chain* const> chains, std::span<const int32_t> counts) const;
@@ -49,13 +55,15 @@ class BlockManager {
   /// A pool of `capacity` pages must hold the used pages and the demand; cached pages are evicted as needed.
   void extend(std::span<Chain* const> chains, std::span<const int32_t> counts, int32_t capacity,
               const CopyPages& copy_pages);
-  /// Also right for a chain that has been freed since the last `extend` or `compact`.
+  /// Also right for a chain that has been freed since the last `extend` or `compact`. Pages that were trimmed
+  /// off are kNoPage.
   void list_pages(std::span<const Chain> chains, PageLists& lists) const;
 
   /// A chain of the longest remembered prefix of `tokens`, in whole pages.
   [[nodiscard]] Chain match(std::span<const int32_t> tokens);
   /// Indexes the whole pages of the chain's first `tokens`. Where an equal page is indexed already, the chain
-  /// switches to that one. Throws ValueError if one of its pages is indexed under other tokens.
+  /// switches to that one. Throws ValueError if one of its pages is indexed under other tokens. A chain that
+  /// has lost pages to `trim` is not indexed.
   void remember(Chain& chain, std::span<const int32_t> tokens);
   void forget() noexcept;
 
@@ -69,6 +77,7 @@ class BlockManager {
   };
 
   [[nodiscard]] int32_t pages_in(int32_t tokens) const { return ceil_div(tokens, page_size_); }
+  [[nodiscard]] PageId page_at(const Chain& chain, int32_t position) const noexcept;
   [[nodiscard]] std::vector<size_t> copy_on_write(std::span<Chain* const> chains,
                                                   std::span<const int32_t> counts) const;
   [[nodiscard]] std::vector<PageId> take_pages(int64_t count, int32_t capacity);
