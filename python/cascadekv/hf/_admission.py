@@ -9,7 +9,7 @@ from collections import Counter, deque
 import numpy as np
 from numpy.typing import NDArray
 
-from ._runner import PAGE_SIZE
+from ._layout import PAGE_SIZE
 
 #: Partly filled pages for each prompt. While it is prefilled, a trie has up to two nodes for each.
 _LOOSE_PAGES = 2
@@ -18,43 +18,56 @@ _FREE_TO_PREFILL = 1 / 8
 
 
 class Admission:
-    """The queue of one call: `n` rows for each prompt, in order."""
+    """The queue of one call: `n` rows for each prompt, in order.
+
+    Args:
+        max_pages, windows: For each group of layers. Every count of pages has an entry for each.
+        may_recompute: Whether a new prompt may have to compute pages again that running rows hold. It then
+            has its own until it is prefilled.
+    """
 
     def __init__(
-        self, prompts: list[NDArray[np.int32]], limits: list[int], n: int, max_rows: int, max_pages: int
+        self,
+        prompts: list[NDArray[np.int32]],
+        limits: list[int],
+        n: int,
+        max_rows: int,
+        max_pages: list[int],
+        windows: list[int | None],
+        may_recompute: bool,
     ) -> None:
         self._max_rows = max_rows
-        self._free_pages = max_pages
+        self._free_pages = np.array(max_pages)
+        self._may_recompute = may_recompute
         self._waiting = deque((prompt, sample) for prompt in range(len(prompts)) for sample in range(n))
         self._unfinished = [n] * len(prompts)
         # A row runs its prompt's last token itself, and never the last token that it draws.
         numbers: dict[tuple[int, bytes], int] = {}
         self._shared_pages = [_page_numbers(prompt[:-1], numbers) for prompt in prompts]
-        self._own_pages = [
-            -(-((len(prompt) - 1) % PAGE_SIZE + limit) // PAGE_SIZE)
-            for prompt, limit in zip(prompts, limits, strict=True)
-        ]
+        self._own_pages = own_pages(prompts, limits, windows)
         self._holders = Counter[int]()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def pages_alone(self, prompt: int) -> int:
-        """What one row of the prompt needs in an empty cache."""
-        return len(self._shared_pages[prompt]) + _LOOSE_PAGES + self._own_pages[prompt]
-
     def admit(self, running: int) -> list[tuple[int, int]]:
         """The `(prompt, sample)` of each row that joins a batch of `running` rows."""
         admitted: list[tuple[int, int]] = []
         room = self._max_rows - running
+        computed: set[int] = set()
+        recomputed = 0
         while self._waiting and len(admitted) < room:
             prompt, sample = self._waiting[0]
             pages = self._own_pages[prompt]
             if sample == 0:
                 if room < min(len(self._waiting), _FREE_TO_PREFILL * self._max_rows):
                     break
-                pages += _LOOSE_PAGES + sum(self._holders[page] == 0 for page in self._shared_pages[prompt])
-            if pages > self._free_pages:
+                shared = self._shared_pages[prompt]
+                pages = pages + _LOOSE_PAGES + sum(self._holders[page] == 0 for page in shared)
+                if self._may_recompute:
+                    recomputed += sum(self._holders[page] > 0 and page not in computed for page in shared)
+                    computed.update(shared)
+            if (pages + recomputed > self._free_pages).any():
                 break
             self._free_pages -= pages
             if sample == 0:
@@ -70,6 +83,21 @@ class Admission:
             pages = self._shared_pages[prompt]
             self._holders.subtract(pages)
             self._free_pages += _LOOSE_PAGES + sum(self._holders[page] == 0 for page in pages)
+
+
+def prompt_pages(prompts: list[NDArray[np.int32]]) -> NDArray[np.int64]:
+    """`[prompts, 1]`: what the rows of each prompt have in common, in any group."""
+    return np.array([[(len(prompt) - 1) // PAGE_SIZE + _LOOSE_PAGES] for prompt in prompts])
+
+
+def own_pages(
+    prompts: list[NDArray[np.int32]], limits: list[int], windows: list[int | None]
+) -> NDArray[np.int64]:
+    """`[prompts, groups]`: the most that one row holds beside those."""
+    tokens = (np.array(list(map(len, prompts))) - 1) % PAGE_SIZE + limits
+    # A window may start and end inside a page.
+    reaches = [tokens if window is None else np.minimum(tokens, window + PAGE_SIZE) for window in windows]
+    return np.array([-(-reach // PAGE_SIZE) for reach in reaches]).T
 
 
 def _page_numbers(tokens: NDArray[np.int32], numbers: dict[tuple[int, bytes], int]) -> list[int]:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cascadekv import Sequence
-
 from ._admission import Admission
 from ._distribution import Distribution
+from ._memory import Memory
 from ._prefill import prefill_unremembered
 from ._runner import Runner
+from ._store import Row
 from ._transfers import Download, upload
 
 
@@ -34,6 +34,7 @@ class Completion(NamedTuple):
 
 class Job(NamedTuple):
     prompts: list[NDArray[np.int32]]
+    """With the key of each image in place of its tokens."""
     limits: list[int]
     """The most new tokens, for each prompt."""
     n: int
@@ -45,7 +46,7 @@ class Job(NamedTuple):
 class _Row:
     prompt: int
     sample: int
-    sequence: Sequence
+    stored: Row
     steps_left: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -60,13 +61,16 @@ class _Launched(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, runner: Runner, job: Job, admission: Admission, report: Callable[[int], None]) -> None:
+    def __init__(
+        self, runner: Runner, memory: Memory, job: Job, admission: Admission, report: Callable[[int], None]
+    ) -> None:
         self._runner = runner
+        self._memory = memory
         self._job = job
         self._admission = admission
         self._report = report
         #: All but the last token of each prompt that has rows yet to start.
-        self._prefilled: dict[int, Sequence] = {}
+        self._prefilled: dict[int, Row] = {}
         self._completions: dict[tuple[int, int], Completion] = {}
 
     def run(self) -> list[list[Completion]]:
@@ -95,21 +99,25 @@ class Batcher:
             inputs.append(upload(last_tokens, device))
         if not rows:
             return None
-        output = self._runner.decode([row.sequence for row in rows], torch.cat(inputs))
+        output = self._runner.decode([row.stored for row in rows], torch.cat(inputs))
         tokens, logprobs = self._job.distribution.draw(output.logits[:, -1])
         for row in rows:
             row.steps_left -= 1
+            if row.steps_left == 0:  # The next step takes its place before `_finish` keeps its state.
+                self._runner.own_state(row.stored)
         return _Launched(rows, tokens, Download(tokens[:, 0], logprobs[:, 0]))
 
     def _start(self, admitted: list[tuple[int, int]]) -> list[_Row]:
         if new := [prompt for prompt, sample in admitted if sample == 0]:
-            heads = [torch.from_numpy(self._job.prompts[prompt][:-1]).long() for prompt in new]
-            self._prefilled.update(zip(new, prefill_unremembered(self._runner, heads), strict=True))
+            heads = [self._job.prompts[prompt][:-1].astype(np.int64) for prompt in new]
+            self._prefilled.update(
+                zip(new, prefill_unremembered(self._runner, self._memory, heads), strict=True)
+            )
         rows = []
         for prompt, sample in admitted:
             is_last = sample == self._job.n - 1
-            sequence = self._prefilled.pop(prompt) if is_last else self._runner.fork(self._prefilled[prompt])
-            rows.append(_Row(prompt, sample, sequence, self._job.limits[prompt]))
+            stored = self._prefilled.pop(prompt) if is_last else self._runner.fork(self._prefilled[prompt])
+            rows.append(_Row(prompt, sample, stored, self._job.limits[prompt]))
         return rows
 
     def _collect(self, step: _Launched) -> None:
@@ -128,9 +136,13 @@ class Batcher:
                 self._finish(row, "length")
 
     def _finish(self, row: _Row, reason: Literal["stop", "length"]) -> None:
-        cache, stored = self._runner.cache, np.array(row.tokens[:-1], np.int32)
-        cache.remember(row.sequence, np.concatenate([self._job.prompts[row.prompt], stored]))
-        cache.free(row.sequence)
+        store = self._runner.store
+        tokens = np.concatenate([self._job.prompts[row.prompt], np.array(row.tokens, np.int32)])
+        store.remember(row.stored, tokens[:-1])
+        if store.layout.states:
+            self._runner.own_state(row.stored)
+            self._memory.checkpoint(row.stored, tokens[: store.length(row.stored)])
+        store.free(row.stored)
         row.is_finished, row.steps_left = True, 0
         self._admission.finish(row.prompt)
         self._completions[row.prompt, row.sample] = Completion(row.tokens, row.logprobs, reason)

@@ -58,15 +58,16 @@ class Recorder:
             raise
         return result
 
-    def free_bytes(self) -> int:
-        """Of the device, with what torch holds but does not use."""
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        return torch.cuda.mem_get_info(self._device)[0] + cached
-
     def start_over(self) -> None:
         """Waits for the replays. The graphs may then be dropped, and later ones get a new pool."""
         self._pool = None
         torch.cuda.current_stream(self._device).synchronize()
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU, with what torch holds but does not use."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def recorder_for(device: torch.device) -> Recorder | None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from . import _internals
-from ._forward import ATTENTION_NAME
+from ._forward import ATTENTION_NAME, is_image_pass
+from ._layout import layout_of
 from ._model import Model
 from ._python_state import PythonState, foreign_code, warn_once
 
@@ -31,8 +32,7 @@ class Compiler:
 
     def compiled(self, model: Model) -> Model:
         """What to run in place of `model`, as it is now."""
-        cause = "parts of it are compiled already" if model.has_compiled_parts else foreign_code(model)
-        if cause is not None:
+        if (cause := _obstacle(model)) is not None:
             warn_once(model.call, model.module, "compilation", cause)
             return model
         if self._copy is None or self._state is None or not self._state.describes(model):
@@ -41,25 +41,42 @@ class Compiler:
 
     def _compiled_copy(self, model: Model) -> Model:
         twin = copy.copy(model)
-        twin.config = _internals.config_with_attention(model.config, ATTENTION_NAME)
+        config = _internals.config_with_attention(model.config, ATTENTION_NAME)
         twin.module = _internals.copy_modules(model.module)
         for module in twin.module.modules():
             if vars(module).get("config") is model.config:
-                module.config = twin.config
+                module.config = config
         layers = list(_decoder_layers(twin.module, model.layers))
         if not layers:
             warn_once(model.call, model.module, "compilation", f"it has no list of {model.layers} layers")
-        for layer in layers:
+        # A layer finds its state by its index, which would take a compilation for each.
+        with_state = {part.layer for part in layout_of(model).states}
+        for layer in (layer for index, layer in enumerate(layers) if index % model.layers not in with_state):
             _internals.redirect_calls(layer, functools.partial(self._run, model, layer))
         return twin
 
     def _run(self, model: Model, layer: torch.nn.Module, /, *arguments: Any, **options: Any) -> Any:
+        if is_image_pass():  # Its masks need the checks of an eager pass.
+            return _run_layer(layer, *arguments, **options)
         try:
             return self._run_compiled(layer, *arguments, **options)
         except _internals.COMPILE_ERRORS as error:  # Raised before any of the layer has run.
             self._run_compiled = _run_layer
             warn_once(model.call, model.module, "compilation", str(error).partition("\n")[0])
         return _run_layer(layer, *arguments, **options)
+
+
+def _obstacle(model: Model) -> str | None:
+    if model.has_compiled_parts:
+        return "parts of it are compiled already"
+    # Compiled code cannot tell where a layer's keys come from.
+    if layout_of(model).shares_keys:
+        return "its layers share keys and values"
+    if any(kind.is_latent for kind in layout_of(model).groups):
+        return "it has a latent cache"
+    if model.scales_by_position:
+        return "its queries are scaled by their position"
+    return foreign_code(model)
 
 
 def _decoder_layers(module: torch.nn.Module, count: int) -> Iterator[torch.nn.Module]:

@@ -4,26 +4,21 @@
 neither changes the user's model nor calls it.
 """
 
-import copy
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
-from cascadekv import Sequence
-
 from . import _capture
 from ._forward import without_gradients
 from ._graphs import GraphsOfOneCall
 from ._internals import redirect_calls
+from ._layout import PAGE_SIZE
 from ._model import Model
 from ._options import Options
-from ._runner import PAGE_SIZE, Runner, page_bytes
-
-#: The attribute that marks the `generate` which `enable` gives a model.
-ENABLED = "shares_prefixes"
+from ._runner import Runner
+from ._store import Row
 
 #: Inputs of a forward pass that the runner supplies itself, or has no use for.
 _REPLACED_INPUTS = {
@@ -42,7 +37,7 @@ _TOKENS_AHEAD = 256
 
 def decode(
     runner: Runner,
-    prefill: Callable[[], list[Sequence]],
+    prefill: Callable[[], list[Row]],
     input_ids: torch.Tensor,
     mask: torch.Tensor,
     options: Options,
@@ -50,13 +45,13 @@ def decode(
     """What `model.generate` returns, without a cache.
 
     Args:
-        prefill: Returns a sequence for each row, with all its tokens but the last. It is called once
+        prefill: Returns each row, with all its tokens but the last. It is called once
             `generate` has accepted its options.
         input_ids, mask: `[rows, width]`, padded on the left.
     """
     model, width = runner.model, input_ids.shape[1]
     check_lengths(model, width, width + options.fewest_new_tokens(width) - 1)
-    batch, stand_in = _Batch(runner, prefill, width, options), _stand_in(model)
+    batch, stand_in = _Batch(runner, prefill, width, options), model.stand_in()
     redirect_calls(stand_in, batch.forward)
     mask = mask.to(input_ids.device, torch.long)
     inputs = {"input_ids": input_ids, "attention_mask": mask, model.cache_argument: batch}
@@ -90,10 +85,10 @@ class _Columns(transformers.Cache):  # type: ignore[misc]
 
 
 class _Batch(_Columns):
-    """The cache that `generate` sees, with a sequence for each of its rows that has not ended."""
+    """The cache that `generate` sees, with those of its rows that have not ended."""
 
     def __init__(
-        self, runner: Runner, prefill: Callable[[], list[Sequence]], width: int, options: Options
+        self, runner: Runner, prefill: Callable[[], list[Row]], width: int, options: Options
     ) -> None:
         super().__init__(runner.model)
         self._runner = runner
@@ -101,7 +96,7 @@ class _Batch(_Columns):
         self._width = width
         self._steps = options.most_new_tokens(width)
         self._leaving_tokens = set(options.leaving_tokens())
-        self._rows: list[Sequence] = []
+        self._rows: list[Row] = []
         #: Where those rows are in `generate`'s batch.
         self._places: list[int] = []
 
@@ -122,7 +117,7 @@ class _Batch(_Columns):
             self._rows = self._prefill()
             # `generate` repeats each row for its samples or beams.
             copies = len(input_ids) // len(self._rows)
-            self._rows = [fork for row in self._rows for fork in self._runner.cache.fork(row, copies)]
+            self._rows = [fork for row in self._rows for fork in self._runner.store.fork(row, copies)]
             self._places = list(range(len(self._rows)))
             self._use_graphs()
         elif self._leaving_tokens:
@@ -141,22 +136,26 @@ class _Batch(_Columns):
         graphs, self._runner.graphs = self._runner.graphs, None
         if graphs is not None:
             graphs.drop()
+        # Forks hold the pages meanwhile, so that the pool shrinks once, and all the way.
+        store, forks = self._runner.store, list(map(self._runner.fork, self._rows))
         while self._rows:
-            self._runner.cache.free(self._rows.pop())
+            store.free(self._rows.pop())
+        del forks[1:]
+        if forks:
+            store.free(forks[0])
 
     def _use_graphs(self) -> None:
         runner, recorder = self._runner, _capture.recorder_for(self.model.device)
         if recorder is not None and self._steps >= _FEWEST_STEPS_TO_CAPTURE:
             pages = min(self._steps, _TOKENS_AHEAD) // PAGE_SIZE + 3  # Two partly filled, and one to spare.
             # A quarter of the free memory leaves room for activations. A document would go on holding it.
-            spare = 0 if runner.outlives_call else recorder.free_bytes() // 4
+            spare = 0 if runner.outlives_call else _capture.free_bytes(self.model.device) // 4
             runner.graphs = GraphsOfOneCall(
                 recorder,
-                runner.cache,
-                runner.dtype,
+                runner.store,
                 len(self._rows),
                 pages_ahead=pages,
-                spare_pages=spare // page_bytes(self.model, runner.dtype, None),
+                spare_pages=spare // sum(runner.store.layout.page_bytes(None)),
             )
 
     def _drop_ended_rows(self, tokens: list[int]) -> None:
@@ -199,7 +198,7 @@ def check_lengths(model: Model, first: int, last: int) -> None:
     limit = getattr(model.config, "original_max_position_embeddings", None)
     if limit is not None and first <= limit < last:
         cache, ids = _Columns(model, limit), torch.zeros(1, limit + 1, dtype=torch.long, device=model.device)
-        inputs = _stand_in(model).prepare_inputs_for_generation(ids, **{model.cache_argument: cache})
+        inputs = model.stand_in().prepare_inputs_for_generation(ids, **{model.cache_argument: cache})
         if inputs.get(model.cache_argument) is not cache:
             raise _drops_cache(model, limit)
 
@@ -208,31 +207,3 @@ def _drops_cache(model: Model, columns: int) -> ValueError:
     is_at_limit = columns == getattr(model.config, "original_max_position_embeddings", None)
     name = " (original_max_position_embeddings)" if is_at_limit else ""
     return model.refusal(f"it discards its cache when a row grows past {columns} tokens{name}")
-
-
-def is_enabled(module: Any) -> bool:
-    return hasattr(vars(module).get("generate"), ENABLED)
-
-
-def _stand_in(model: Model) -> Any:
-    stand_in = _shallow_copy(model.module)
-    if is_enabled(stand_in):
-        del stand_in.generate
-    stand_in.generation_config = model.generation_config
-    if getattr(stand_in.generate, "__self__", None) is not stand_in:
-        raise model.refusal("its generate has been replaced")
-    return stand_in
-
-
-def _shallow_copy(module: Any) -> Any:
-    """Shares the layers and weights. What `generate` stores, such as `rope_deltas`, stays on the copy."""
-    twin = copy.copy(module)
-    for name, value in vars(module).items():
-        if isinstance(value, dict):
-            vars(twin)[name] = value.copy()
-        elif isinstance(value, types.MethodType) and value.__self__ is module:
-            vars(twin)[name] = types.MethodType(value.__func__, twin)
-    for name, child in module.named_children():
-        if isinstance(child, transformers.PreTrainedModel):
-            setattr(twin, name, _shallow_copy(child))
-    return twin

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from cascadekv import Sequence
 from cascadekv.typing import DTypeLike, Scale
 
 from ._answers import Endings, UnpaddedNGrams
 from ._decoding import decode
 from ._fingerprint import Fingerprint
+from ._images import IMAGE_INPUTS, TOKEN_TYPES, processor_inputs
 from ._model import Model
-from ._options import Options
+from ._options import Options, image_inputs
 from ._prefill import prefill_rows
 from ._runner import Runner
+from ._store import Row, Store
 from ._tokens import left_padded, one_row, unpadded_rows
 
 _CALL = "Document.generate"
@@ -30,28 +31,40 @@ def prefill(
     kv_dtype: DTypeLike | None = None,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
+    **inputs: Any,
 ) -> "Document":
     """Runs `model` on one unpadded prompt, `[tokens]` or `[1, tokens]`, and keeps its keys and values.
 
-    `kv_dtype` and the scales are those of `KVCache`, and hold for the questions too.
+    `kv_dtype` and the scales are those of `KVCache`, and hold for the questions too. `inputs` are the rest of
+    a processor's output for the prompt, such as its `pixel_values`.
     """
     checked = Model("hf.prefill", model)
     tokens = one_row(checked, "input_ids", input_ids)
     if len(tokens) == 0:
         raise ValueError("hf.prefill: input_ids is empty, expected at least one token")
     checked.check_length(len(tokens))
-    return Document(model, Runner.with_new_cache(checked, kv_dtype, k_scale, v_scale), tokens)
+    mask = inputs.pop("attention_mask", None)
+    if mask is not None and one_row(checked, "attention_mask", mask).tolist() != [1] * len(tokens):
+        raise ValueError("hf.prefill: attention_mask is not a 1 for each token, expected an unpadded prompt")
+    if unknown := {name for name in inputs if inputs[name] is not None} - {*TOKEN_TYPES, *IMAGE_INPUTS}:
+        raise TypeError(f"hf.prefill: the input {min(unknown)} is not supported")
+    images = image_inputs(checked, inputs)
+    runner = Runner(checked, Store(checked, kv_dtype, k_scale, v_scale))
+    (keyed,) = runner.images.keyed(checked, [tokens], images)
+    return Document(model, runner, tokens, keyed)
 
 
 class Document:
     """Made by `prefill`, and never changed by `generate`. Its memory is freed with it."""
 
-    def __init__(self, model: Any, runner: Runner, tokens: torch.Tensor) -> None:
+    def __init__(self, model: Any, runner: Runner, tokens: torch.Tensor, keyed: torch.Tensor) -> None:
         self._model = model
         self._tokens = tokens
-        self._cache, self._dtype = runner.cache, runner.dtype
+        self._store = runner.store
         self._lock = threading.RLock()  # A cache serves one thread at a time.
-        (self._sequence,) = prefill_rows(runner, runner.cache.create(), [tokens])
+        # The last token goes with the questions, because decoding starts from a token that is not stored yet.
+        (self._row,) = prefill_rows(runner, runner.store.create(), [keyed[:-1]])
+        self._store.trim()
         self._fingerprint = Fingerprint(runner.model, tokens)
 
     def generate(self, questions: Iterable[Any], **options: Any) -> list[torch.Tensor]:
@@ -76,10 +89,12 @@ class Document:
                 raise ValueError(
                     f"{_CALL}: {name} is not supported, as it returns only tokens; use hf.generate"
                 )
+        if checked.images or processor_inputs(model, "questions", questions).get("pixel_values") is not None:
+            raise ValueError(f"{_CALL}: pixel_values is not supported; give the images to hf.prefill")
         tails = unpadded_rows(model, "questions", questions)
         if change := self._fingerprint.change(model):
             raise ValueError(f"{_CALL}: {change} after prefill; prefill again")
-        runner = Runner(model, self._cache, self._dtype, outlives_call=True)
+        runner = Runner(model, self._store, outlives_call=True)
         return self._answer(runner, tails, checked) if tails else []
 
     def _answer(self, runner: Runner, tails: list[torch.Tensor], options: Options) -> list[torch.Tensor]:
@@ -99,9 +114,6 @@ class Document:
         new = sequences[:, input_ids.shape[1] :]
         return [row[:length].clone() for row, length in zip(new, lengths.tolist(), strict=True)]
 
-    def _prefill(self, runner: Runner, tails: list[torch.Tensor], options: Options) -> list[Sequence]:
-        root = runner.fork(self._sequence)
-        if min(map(len, tails)) == 0:  # Decoding starts from a token that is not cached yet.
-            runner.cache.truncate(root, len(self._tokens) - 1)
-            tails = [torch.cat([self._tokens[-1:], tail]) for tail in tails]
-        return prefill_rows(runner, root, [tail[:-1] for tail in tails], options.chunk_tokens)
+    def _prefill(self, runner: Runner, tails: list[torch.Tensor], options: Options) -> list[Row]:
+        rows = [torch.cat([self._tokens[-1:], tail])[:-1] for tail in tails]
+        return prefill_rows(runner, runner.fork(self._row), rows, options.chunk_tokens)

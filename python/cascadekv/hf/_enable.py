@@ -4,12 +4,13 @@ import inspect
 import types
 from typing import Any, TypeVar
 
-from ._decoding import ENABLED, check_lengths, is_enabled
+from ._decoding import check_lengths
 from ._generate import generate_with
-from ._model import Model
+from ._model import ENABLED, Model, is_enabled
 from ._options import Options
 from ._python_state import warn_once
 from ._runner import Runner
+from ._store import Store
 from ._wrappers import unwrap
 
 AnyModel = TypeVar("AnyModel")
@@ -48,7 +49,8 @@ def generate(module: Any, /, *arguments: Any, **options: Any) -> Any:
     stock, runner = types.MethodType(type(module).generate, module), None
     named = dict(zip(inspect.signature(stock).parameters, arguments, strict=False), **options)
     try:
-        runner = Runner.with_new_cache(Model(_CALL, module))
+        model = Model(_CALL, module)
+        runner = Runner(model, Store(model))
         return _generate(runner, named)
     except (TypeError, ValueError) as error:
         if runner is not None and runner.has_decoded:  # The caller's callbacks have seen a step.

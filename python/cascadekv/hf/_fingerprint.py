@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 import cascadekv
-from cascadekv import Step
 
+from ._forward import Call
 from ._internals import plain_tensors
+from ._layout import is_close
 from ._model import Model
 from ._runner import Runner
+from ._store import Store
 from ._wrappers import adapter_state
 
 WEIGHTS_CHANGED = "the model's weights changed or moved"
 
 _PROBE_TOKENS = 8
-#: The relative L2 difference that another order of summation can cause in a layer's keys and values.
-_ROUNDING = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 #: Word `i` of a tensor is added to sum `i % _SUMS`. A prime, so that moving a row moves it to other sums.
 _SUMS = 8191
 _TENSORS_AT_ONCE = 256
@@ -65,42 +65,44 @@ class Fingerprint:
         return "the model's keys and values changed (through a hook, a setting or its configuration)"
 
     def _probe(self, model: Model) -> "_Probed":
-        runner = _RecordingRunner.with_new_cache(model)
-        sequence = runner.cache.create()
-        step = runner.cache.extend([sequence], [len(self._tokens)])
-        runner.run(step, self._tokens[None], self._positions[None])
-        return _Probed(runner.dtype, runner.settings, torch.stack(runner.states).flatten(1).cpu())
+        runner = _RecordingRunner(model, Store(model))
+        row, tokens, positions = runner.store.create(), self._tokens.numpy(), self._positions.numpy()
+        runner.prefill_at([row], [len(tokens)], tokens[None], positions[None])
+        # A recurrent state is far larger than the keys of a few tokens, so its sums stand for it.
+        sums = [part.float().sum(-1) for part in runner.own_state(row)]
+        kept = [tensor.flatten().float() for tensor in (*runner.kept, *sums)]
+        return _Probed(
+            runner.store.layout.dtype, runner.settings, torch.cat(kept).cpu(), list(map(len, kept))
+        )
 
 
 class _Probed(NamedTuple):
     dtype: torch.dtype
     settings: list[tuple[Any, ...]]
-    """Each layer's window, scale and soft cap. A few tokens would not show a change of window."""
-    states: torch.Tensor
-    """`[2 * layers, elements]`: each layer's keys, and its values."""
+    """Each layer's window, chunk, scale and soft cap. A few tokens would not show a change of window."""
+    values: torch.Tensor
+    """Each layer's keys, values and states, back to back."""
+    sizes: list[int]
 
     def equals(self, other: "_Probed") -> bool:
-        return self.settings == other.settings and torch.equal(_bytes(self.states), _bytes(other.states))
+        return self.settings == other.settings and torch.equal(_bytes(self.values), _bytes(other.values))
 
     def is_close(self, other: "_Probed") -> bool:
-        if self.settings != other.settings:
+        if (self.settings, self.sizes) != (other.settings, other.sizes):
             return False
-        ours, theirs = self.states.double(), other.states.double()
-        errors, sizes = (torch.linalg.vector_norm(x, dim=1) for x in (ours - theirs, theirs))
-        return bool((errors <= _ROUNDING[self.dtype] * sizes).all())
+        pairs = zip(torch.split(self.values, self.sizes), torch.split(other.values, self.sizes), strict=True)
+        return all(is_close(ours, theirs, self.dtype) for ours, theirs in pairs)
 
 
 class _RecordingRunner(Runner):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.settings: list[tuple[Any, ...]] = []
-        self.states: list[torch.Tensor] = []
+        self.kept: list[torch.Tensor] = []
 
-    def attend(self, step: Step, *arguments: Any, **options: Any) -> Any:
-        _, _, k, v, window = arguments
-        self.settings.append((window, options["scale"], options["softcap"]))
-        self.states += [k, v]
-        return super().attend(step, *arguments, **options)
+    def watch(self, call: Call, k: torch.Tensor, v: torch.Tensor | None, options: dict[str, Any]) -> None:
+        self.settings.append((call.mask.window, call.mask.chunk, options["scale"], options["softcap"]))
+        self.kept += [k] if v is None else [k, v]
 
 
 def _arithmetic_settings() -> tuple[Any, ...]:

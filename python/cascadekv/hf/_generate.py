@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from cascadekv import Sequence
 from cascadekv.typing import DTypeLike, Scale
 
 from ._decoding import decode
@@ -12,6 +11,7 @@ from ._model import Model
 from ._options import Options
 from ._prefill import prefill_rows
 from ._runner import Runner
+from ._store import Row, Store
 from ._tokens import host_mask, host_tokens
 
 
@@ -34,7 +34,7 @@ def generate(
         attention_mask: 1 for a token and 0 for padding. By default it is inferred as `model.generate` does.
         inputs: Another name for `input_ids`, as in `model.generate`.
         kv_dtype, k_scale, v_scale: Those of `KVCache`. "float8_e4m3fn" rounds keys and values to one byte.
-        options: Those of `model.generate`.
+        options: Those of `model.generate`, with the `pixel_values` and the like of a processor's output.
 
     Returns:
         What `model.generate` returns. With `return_dict_in_generate`, the cache in it is None.
@@ -43,7 +43,7 @@ def generate(
     if inputs is not None and input_ids is not None:
         raise TypeError("hf.generate: both inputs and input_ids are given, expected one of them")
     checked_options = Options(checked, options)
-    runner = Runner.with_new_cache(checked, kv_dtype, k_scale, v_scale)
+    runner = Runner(checked, Store(checked, kv_dtype, k_scale, v_scale))
     return generate_with(runner, input_ids if inputs is None else inputs, attention_mask, checked_options)
 
 
@@ -62,9 +62,11 @@ def generate_with(runner: Runner, input_ids: Any, attention_mask: object, option
         row = int((~mask[:, -1]).nonzero()[0])
         raise ValueError(f"{model.call}: row {row} ends in padding, expected padding on the left")
 
-    def prefill() -> list[Sequence]:
-        rows = [row[is_token][:-1] for row, is_token in zip(tokens, mask, strict=True)]
-        return prefill_rows(runner, runner.cache.create(), rows, options.chunk_tokens)
+    rows = [row[is_token] for row, is_token in zip(tokens, mask, strict=True)]
+    rows = runner.images.keyed(model, rows, {**options.images, "attention_mask": mask.long()})
+
+    def prefill() -> list[Row]:
+        return prefill_rows(runner, runner.store.create(), [row[:-1] for row in rows], options.chunk_tokens)
 
     return decode(runner, prefill, input_ids.long(), mask, options)
 

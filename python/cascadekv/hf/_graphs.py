@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cascadekv import Capacity, KVCache, LayerArrays, PageTable, Sequence
+from cascadekv import Capacity, PageTable
 
 from . import _capture
 from ._model import Model
-from ._paged import PagedPass, pool_tensors
+from ._paged import PagedPass, handed_over
 from ._python_state import PythonState, WatchedState, foreign_code, warn_once
+from ._states import BatchState, State
+from ._store import Pool, Row, Store
 from ._transfers import after_page_copies, upload
 
 #: Batch sizes are the powers of two between these two, and then the multiples of the second.
@@ -33,20 +35,19 @@ _SPARE_PAGES = 4096
 
 
 class Graphs:
-    """The captured steps of one model on one cache. The model must not change between calls of `refresh`."""
+    """The captured steps of one model on one store. The model must not change between calls of `refresh`."""
 
-    def __init__(self, recorder: _capture.Recorder, cache: KVCache, dtype: torch.dtype, rows: int) -> None:
+    def __init__(self, recorder: _capture.Recorder, store: Store, rows: int) -> None:
         self._recorder = recorder
-        self._cache = cache
-        self._dtype = dtype
+        self._store = store
         self._max_rows = rows
         self._state: PythonState | None = None
         self._changes = 0
         #: Why the model, in that state, cannot be captured.
         self._obstacle: str | None = None
         self._sizes: dict[int, _Size] = {}
-        self._pool: list[LayerArrays] = []
-        self._pool_moves = cache.pool_moves
+        self._pool: Pool = []
+        self._pool_moves = store.pool_moves
 
     def refresh(self, model: Model) -> bool:
         """Drops the graphs if the model's Python state has changed, and returns whether it has."""
@@ -63,7 +64,7 @@ class Graphs:
         self._sizes, self._pool = {}, []
 
     def can_decode(self, model: Model, rows: int) -> bool:
-        if self._cache.is_fitting_scales:
+        if self._store.is_fitting_scales:
             return False
         known = self._sizes.get(self._size_for(rows))
         if self._obstacle is None and (known is None or known.replay is None):
@@ -75,15 +76,14 @@ class Graphs:
             warn_once(model.call, model.module, "CUDA graphs", self._obstacle)
         return self._obstacle is None
 
-    def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
+    def decode(self, model: Model, rows: list[Row], input_ids: torch.Tensor, state: BatchState) -> Any:
         """As `Runner.decode`. The output holds only the logits, which last until the next step."""
-        rows = len(sequences)
-        table, slots = self._cache.extend(sequences, np.ones(rows, np.int32)).hand_over()
+        tables, slots = handed_over(self._store.extend(rows, np.ones(len(rows), np.int32)))
         with after_page_copies(model.device):
-            size = self._size_with_room(model, table)
-            size.load(table, slots, input_ids)
+            size = self._size_with_room(tables, state)
+            size.load(tables, slots, input_ids, tables[0].lengths - 1 + [row.shift for row in rows])
             output = self._run(model, size)
-        return type(output)(logits=output.logits[:rows])
+        return type(output)(logits=output.logits[: len(rows)])
 
     def _run(self, model: Model, size: "_Size") -> Any:
         if size.replay is None and size.has_run:
@@ -95,17 +95,17 @@ class Graphs:
                 warn_once(model.call, model.module, "CUDA graphs", self._obstacle)
         return size.run(model) if size.replay is None else size.replay()
 
-    def _size_with_room(self, model: Model, table: PageTable) -> "_Size":
-        rows, entries = len(table.lengths), len(table.indices)
+    def _size_with_room(self, tables: list[PageTable], state: BatchState) -> "_Size":
+        rows, entries = len(tables[0].lengths), len(tables[0].indices)
         count = self._size_for(rows)
         known = self._sizes.get(count)
-        if self._cache.pool_moves != self._pool_moves or (known and entries > known.capacity.table_entries):
+        if self._store.pool_moves != self._pool_moves or (known and entries > known.capacity.table_entries):
             self.drop()
-            self._pool_moves = self._cache.pool_moves
-        self._pool = self._pool or pool_tensors(self._cache, model.layers)
+            self._pool_moves = self._store.pool_moves
+        self._pool = self._pool or self._store.pool()
         if count not in self._sizes:
             capacity = Capacity(count, count, (2 * entries // rows + _SPARE_PAGES) * count)
-            self._sizes[count] = _Size(capacity, self._pool, self._dtype, table)
+            self._sizes[count] = _Size(capacity, self._store, self._pool, tables, state.first(count))
         return self._sizes[count]
 
     def _size_for(self, rows: int) -> int:
@@ -133,23 +133,28 @@ class GraphsOfOneCall(Graphs):
 
     def can_decode(self, model: Model, rows: int) -> bool:
         self._steps_by_size[super()._size_for(rows)] += 1
+        if self._store.layout.states and self._sizes:  # A state cannot go back, so `_run` would be too late.
+            self.refresh(model)
         return super().can_decode(model, rows)
 
-    def decode(self, model: Model, sequences: list[Sequence], input_ids: torch.Tensor) -> Any:
+    def decode(self, model: Model, rows: list[Row], input_ids: torch.Tensor, state: BatchState) -> Any:
         # Each move of the pool costs a capture, and the graphs would keep the old pool beside the new.
-        cache, rows = self._cache, len(sequences)
-        if not self._sizes or cache.pages_used + rows > cache.pages_allocated:
+        store = self._store
+        if not self._sizes or not store.has_room(len(rows)):
             self.drop()
-            most = max(self._spare_pages, cache.pages_used, 3 * rows)
+            pages = min(
+                len(rows) * self._pages_ahead, max(self._spare_pages, store.pages_used, 3 * len(rows))
+            )
+            store.trim(pages)
             with contextlib.suppress(MemoryError):
-                cache.reserve(min(rows * self._pages_ahead, most))
-        return super().decode(model, sequences, input_ids)
+                store.reserve(pages)
+        return super().decode(model, rows, input_ids, state)
 
     def _run(self, model: Model, size: "_Size") -> Any:
-        is_replay = size.replay is not None
+        is_unchecked = size.replay is not None and not self._store.layout.states
         output = super()._run(model, size)
         # The check runs while the device works. A second pass writes over the keys of the first.
-        return size.run(model) if is_replay and self.refresh(model) else output
+        return size.run(model) if is_unchecked and self.refresh(model) else output
 
     def _size_for(self, rows: int) -> int:
         wanted = super()._size_for(rows)
@@ -169,25 +174,34 @@ class _Size:
     """The inputs, plans and graph of one batch size. A graph holds its plans to its own number of rows."""
 
     def __init__(
-        self, capacity: Capacity, pool: list[LayerArrays], dtype: torch.dtype, table: PageTable
+        self, capacity: Capacity, store: Store, pool: Pool, tables: list[PageTable], state: State
     ) -> None:
         self.capacity = capacity
         self.has_run = False
         self.replay: Callable[[], Any] | None = None
-        device = pool[0].k_pages.device
-        self._input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=device)
-        self._positions_and_slots = torch.zeros(2, capacity.rows, dtype=torch.long, device=device)
-        self._pass = PagedPass(pool, dtype, table, self._positions_and_slots[1], capacity=capacity)
+        self._layout = store.layout
+        self._state = state
+        self._input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=store.device)
+        #: The positions, and then each group's slots.
+        self._indices = torch.zeros(1 + len(pool), capacity.rows, dtype=torch.long, device=store.device)
+        self._pass = PagedPass(pool, tables, self._indices[1:], capacity=capacity)
 
-    def load(self, table: PageTable, slots: NDArray[np.int64], input_ids: torch.Tensor) -> None:
-        self._pass.update(table)
-        host = np.zeros((2, self.capacity.rows), np.int64)
-        host[1] = -1  # A spare row stores nothing.
-        host[:, : len(slots)] = table.lengths - 1, slots
-        self._positions_and_slots.copy_(upload(host, self._input_ids.device))
-        self._input_ids[: len(slots)] = input_ids
+    def load(
+        self,
+        tables: list[PageTable],
+        slots: NDArray[np.int64],
+        input_ids: torch.Tensor,
+        positions: NDArray[Any],
+    ) -> None:
+        self._pass.update(tables)
+        host = np.zeros(self._indices.shape, np.int64)
+        host[1:] = -1  # A spare row stores nothing.
+        host[:, : len(positions)] = positions, *slots
+        self._indices.copy_(upload(host, self._input_ids.device))
+        self._input_ids[: len(positions)] = input_ids
 
     def run(self, model: Model) -> Any:
-        output = self._pass.run(model, self._input_ids, self._positions_and_slots[0, :, None])
+        positions = self._indices[0, :, None]
+        output = self._layout.forward(model, self._pass.attend, self._input_ids, positions, self._state)
         self.has_run = True
         return output

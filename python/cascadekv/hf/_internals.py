@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from torch._dynamo import eval_frame, exc
+from transformers import cache_utils
 
 Result = TypeVar("Result")
 
@@ -114,3 +115,37 @@ def plain_tensors(tensor: Any) -> list[torch.Tensor]:
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [plain for part in parts if isinstance(part, torch.Tensor) for plain in plain_tensors(part)]
+
+
+def state_count(layer: Any) -> int:
+    """How many recurrent and convolution states a stock cache layer has room for."""
+    return int(layer.number_of_states)
+
+
+def new_state_layer(count: int) -> Any:
+    return cache_utils.LinearAttentionLayer(number_of_states=count)
+
+
+def held_states(layer: Any) -> dict[tuple[str, int], torch.Tensor]:
+    """By kind and index."""
+    kinds = {"conv": layer.conv_states, "recurrent": layer.recurrent_states}
+    return {(kind, i): one for kind, held in kinds.items() for i, one in held.items() if one is not None}
+
+
+def hold_state(layer: Any, name: tuple[str, int], tensor: torch.Tensor) -> None:
+    """As if earlier tokens had left it there. The layer does not copy it."""
+    kind, index = name
+    getattr(layer, f"{kind}_states")[index] = tensor
+    getattr(layer, f"is_{kind}_states_initialized")[index] = layer.has_previous_state[index] = True
+    if kind == "conv":
+        layer.conv_kernel_size[index], layer.dtype, layer.device = (
+            tensor.shape[-1],
+            tensor.dtype,
+            tensor.device,
+        )
+
+
+def generation_positions(module: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
+    """The `position_ids` that `generate` gives an unpadded prompt. It may store `rope_deltas` on `module`."""
+    inputs = {**inputs, "attention_mask": torch.ones_like(input_ids)}
+    return module._prepare_position_ids_for_generation(input_ids, inputs)  # type: ignore[no-any-return]

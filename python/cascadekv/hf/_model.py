@@ -1,6 +1,8 @@
 """The user's model, and the checks on it that need no forward pass."""
 
+import copy
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -9,7 +11,24 @@ import transformers
 from . import _internals
 from ._wrappers import unsupported_adapter, unwrap
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+#: The attribute that marks the `generate` which `enable` gives a model.
+ENABLED = "shares_prefixes"
+
+_LAYER_TYPES_WITH_STATE = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention"),
+    *_LAYER_TYPES_WITH_STATE,
+    *("mlp", "moe"),  # Without attention.
+}
+#: Fields that make some layer's keys and values other than `[num_key_value_heads, head_dim]` of its own.
+_UNUSUAL_FIELDS = (
+    "attention_chunk_size",
+    "is_heterogeneous",
+    "kv_lora_rank",
+    "kv_sharing_modes",
+    "num_kv_shared_layers",
+    "v_head_dim",
+)
 
 
 class Model:
@@ -34,12 +53,30 @@ class Model:
         if cause := unsupported_adapter(nested) or self._unsupported_design() or self._unsupported_weights():
             raise self.refusal(cause)
         self.layers: int = self.config.num_hidden_layers
-        q_heads = self.config.num_attention_heads
-        self.kv_heads: int = getattr(self.config, "num_key_value_heads", None) or q_heads
-        self.head_dim: int = getattr(self.config, "head_dim", None) or self.config.hidden_size // q_heads
         self.device: torch.device = module.device
         self.has_compiled_parts = any(map(_internals.is_compiled, module.modules()))
         stock_layers = transformers.DynamicCache(config=self.config).layers
+        #: The layers that store keys, in order.
+        self.key_layers = [
+            i for i, one in enumerate(stock_layers) if isinstance(one, transformers.DynamicLayer)
+        ]
+        if not self.key_layers:
+            raise self.refusal("it has no attention layers")
+        kinds = getattr(self.config, "layer_types", None) or ()
+        #: By layer that has recurrent or convolution states: how many of each.
+        self.state_layers = {
+            i: _internals.state_count(stock_layers[i])
+            for i, kind in enumerate(kinds)
+            if kind in _LAYER_TYPES_WITH_STATE
+        }
+        self.has_uniform_layers = not (
+            any(getattr(self.config, name, None) for name in _UNUSUAL_FIELDS) or self.state_layers
+        )
+        #: Whether it marks the blocks of images in every mask, even of text.
+        self.marks_images = getattr(self.config, "use_bidirectional_attention", None) == "vision"
+        self.latent_rank: int | None = getattr(self.config, "kv_lora_rank", None)
+        #: Whether queries are scaled by their position, which the layers take from the cache's length.
+        self.scales_by_position = bool(getattr(self.config, "attn_temperature_tuning", False))
         #: By layer: the window that a stock cache keeps, whatever the mask says.
         self.kept_windows = dict(enumerate(getattr(layer, "sliding_window", None) for layer in stock_layers))
         ropes = getattr(self.config, "rope_parameters", None) or {}
@@ -49,9 +86,15 @@ class Model:
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"{self.call}: {type(self.module).__name__} is not supported: {cause}")
 
-    def check_attends_in(self, dtype: torch.dtype, layer: int, q: torch.Tensor) -> None:
-        if q.dtype != dtype:
-            raise self.refusal(f"layer {layer} attends in {q.dtype}, expected {dtype}")
+    def stand_in(self) -> Any:
+        """A copy to run `generate` on, so that the user's model does not change."""
+        twin = _shallow_copy(self.module)
+        if is_enabled(twin):
+            del twin.generate
+        twin.generation_config = self.generation_config
+        if getattr(twin.generate, "__self__", None) is not twin:
+            raise self.refusal("its generate has been replaced")
+        return twin
 
     def check_length(self, tokens: int) -> None:
         """Refuses a length at which a key would depend on the longest row of its batch."""
@@ -72,15 +115,11 @@ class Model:
         module, config = self.module, self.config
         if module.config.is_encoder_decoder:
             return "it is an encoder-decoder model"
-        if getattr(config, "is_heterogeneous", False):
-            return "its layers have configurations of their own"
-        if getattr(config, "kv_lora_rank", None):
-            return "it has a latent cache (multi-head latent attention)"
-        if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if others := kinds - _LAYER_TYPES:
             return f"it has {' and '.join(sorted(others))} layers"
-        if getattr(config, "num_kv_shared_layers", 0):
-            return "its layers share keys and values"
-        if not module.is_backend_compatible():
+        # Hybrids seldom declare it, but their attention layers use it. Each pass checks that they do.
+        if not (module.is_backend_compatible() or kinds & _LAYER_TYPES_WITH_STATE):
             return "it does not declare support for transformers' AttentionInterface"
         if missing := {"position_ids", "attention_mask", self.cache_argument} - self.arguments:
             return f"its forward takes no {min(missing)}"
@@ -98,3 +137,21 @@ class Model:
         if module.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f"its dtype is {module.dtype}, expected float16, bfloat16 or float32"
         return None
+
+
+def is_enabled(module: Any) -> bool:
+    return hasattr(vars(module).get("generate"), ENABLED)
+
+
+def _shallow_copy(module: Any) -> Any:
+    """Shares the layers and weights. What `generate` stores, such as `rope_deltas`, stays on the copy."""
+    twin = copy.copy(module)
+    for name, value in vars(module).items():
+        if isinstance(value, dict):
+            vars(twin)[name] = value.copy()
+        elif isinstance(value, types.MethodType) and value.__self__ is module:
+            vars(twin)[name] = types.MethodType(value.__func__, twin)
+    for name, child in module.named_children():
+        if isinstance(child, transformers.PreTrainedModel):
+            setattr(twin, name, _shallow_copy(child))
+    return twin

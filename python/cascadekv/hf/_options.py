@@ -1,12 +1,14 @@
 """The options of `model.generate`: which pass through, and which are refused."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 
 from ._forward import run_model
+from ._images import IMAGE_INPUTS, TOKEN_TYPES
 from ._model import Model
 
 #: Greedy decoding of one sequence with no early end, whatever the model's generation config says.
@@ -51,8 +53,6 @@ _CACHE_CHOICES = {
     "compile_config": None,
     "max_cache_len": None,
 }
-#: What a tokenizer or a processor returns beside the ids and the mask.
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 #: What `generate` takes when no option limits the length.
 _DEFAULT_NEW_TOKENS = 20
 
@@ -62,7 +62,11 @@ class Options:
 
     def __init__(self, model: Model, given: dict[str, Any]) -> None:
         self._model = model
-        self.given = {name: value for name, value in given.items() if name not in _TOKEN_TYPES}
+        #: `generate` does not get these, and takes the placeholders for text.
+        self.images = image_inputs(model, given)
+        self.given = {
+            name: value for name, value in given.items() if name not in (*TOKEN_TYPES, *IMAGE_INPUTS)
+        }
         #: Options that `generate` gets in place of the caller's.
         self.added: dict[str, Any] = {}
         fields = vars(transformers.GenerationConfig()).keys() | vars(model.generation_config).keys()
@@ -77,9 +81,6 @@ class Options:
                 raise ValueError(
                     f"{model.call}: {name}={self[name]!r} is not supported; cascadekv has its own cache"
                 )
-        for name in _TOKEN_TYPES:
-            if given.get(name) is not None:
-                _check_token_types(model, name, given[name])
         chunk = self["prefill_chunk_size"]
         self.chunk_tokens = None if chunk is None else integer(model.call, "prefill_chunk_size", chunk, 1)
 
@@ -139,6 +140,18 @@ def integer(call: str, name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{call}: {name} is {value}, expected at least {least}")
     return operator.index(value)
+
+
+def image_inputs(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a processor's output, with its token types. Without images there are none."""
+    inputs = {name: given[name] for name in (*TOKEN_TYPES, *IMAGE_INPUTS) if given.get(name) is not None}
+    if "pixel_values" in inputs:
+        return inputs
+    for name, value in inputs.items():
+        if name not in TOKEN_TYPES:
+            raise ValueError(f"{model.call}: {name} without pixel_values is not supported")
+        _check_token_types(model, name, value)
+    return {}
 
 
 def _check_token_types(model: Model, name: str, types: Any) -> None:

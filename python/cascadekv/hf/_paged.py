@@ -1,92 +1,122 @@
-"""Attention for steps that the cache has handed over: `append_kv` and plans, on views of its pool."""
+"""Attention for steps that the caches have handed over: `append_kv` and plans, on views of their pools."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
+from numpy.typing import NDArray
 
 import cascadekv
-from cascadekv import KVCache, LayerArrays, PageTable, Plan
+from cascadekv import PageTable, Plan, Step
 
-from ._forward import forward
-from ._model import Model
+from ._forward import Call
+from ._store import Pool
 
 
-def pool_tensors(cache: KVCache, layers: int) -> list[LayerArrays]:
-    """They are the cache's own until its pool moves."""
-    return [
-        LayerArrays(*(None if array is None else from_dlpack(array) for array in cache.arrays(layer)))
-        for layer in range(layers)
-    ]
+def handed_over(steps: list[Step]) -> tuple[list[PageTable], NDArray[np.int64]]:
+    """Each group's table, and the slots `[groups, tokens]`."""
+    tables, slots = zip(*(step.hand_over() for step in steps), strict=True)
+    return list(tables), np.stack(slots)
+
+
+class _PlanKey(NamedTuple):
+    group: int
+    q_heads: int
+    window: int | None
+    chunk: int | None
+    is_causal: bool
 
 
 class PagedPass:
-    """Forward passes over `table` that store their tokens at `slots`.
+    """The attention of forward passes over each group's table, which store their tokens at its `slots`.
 
     Args:
-        copies: The rows that are also stored in a second place, and those slots.
-        plan_options: `q_lens` or `capacity`.
+        copies: The rows that are also stored in a second place, and each group's slots for those.
+        q_lens, capacity: Those of `plan`.
     """
 
     def __init__(
         self,
-        pool: list[LayerArrays],
-        dtype: torch.dtype,
-        table: PageTable,
+        pool: Pool,
+        tables: list[PageTable],
         slots: torch.Tensor,
         copies: tuple[torch.Tensor, torch.Tensor] | None = None,
-        **plan_options: Any,
+        q_lens: list[int] | None = None,
+        capacity: cascadekv.Capacity | None = None,
     ) -> None:
         self._pool = pool
-        self._dtype = dtype
-        self._table = table
+        self._tables = tables
         self._slots = slots
         self._copies = copies
-        self._plan_options = plan_options
-        #: By query heads and window. The first layer that needs one makes it.
-        self._plans: dict[tuple[int, int | None], Plan] = {}
+        self._q_lens = q_lens
+        self._capacity = capacity
+        #: The first layer that needs one makes it.
+        self._plans: dict[_PlanKey, Plan] = {}
 
-    def update(self, table: PageTable) -> None:
-        """To a table with one query for each request."""
-        self._table = table
-        for plan in self._plans.values():
-            plan.update(table)
+    def update(self, tables: list[PageTable]) -> None:
+        """To tables with one query for each request."""
+        self._tables = tables
+        for key, plan in self._plans.items():
+            plan.update(self._requests(key)[0])
 
-    def run(self, model: Model, input_ids: torch.Tensor, position_ids: torch.Tensor) -> Any:
-        def attend(layer: int, q: torch.Tensor, *others: Any, **options: Any) -> Any:
-            model.check_attends_in(self._dtype, layer, q)
-            return self._attend(layer, q, *others, **options)
-
-        return forward(model, attend, input_ids, position_ids)
-
-    def _attend(
+    def attend(
         self,
-        layer: int,
+        group: int,
+        index: int,
+        call: Call,
         q: torch.Tensor,
         k: torch.Tensor,
-        v: torch.Tensor,
-        window: int | None,
+        v: torch.Tensor | None,
         **options: Any,
     ) -> Any:
-        k_pages, v_pages, k_scale, v_scale = self._pool[layer]
-        if (key := (q.shape[1], window)) not in self._plans:
+        k_pages, v_pages, k_scale, v_scale = self._pool[group][index]
+        key = _PlanKey(group, q.shape[1], call.mask.window, call.mask.chunk, call.mask.is_causal)
+        if key not in self._plans:
+            table, q_lens = self._requests(key)
             self._plans[key] = cascadekv.plan(
-                self._table,
+                table,
                 q_heads=q.shape[1],
                 kv_heads=k.shape[1],
                 head_dim=k.shape[2],
+                v_head_dim=v_pages.shape[3],
                 dtype=q.dtype,
                 device=q.device,
                 kv_dtype=k_pages.dtype,
-                causal=True,
-                window=window,
-                **self._plan_options,
+                causal=key.is_causal,
+                window=key.window,
+                q_lens=q_lens,
+                capacity=self._capacity,
             )
-        # A plan does not write the spare rows of its capacity, and the model computes with them.
-        out = q.new_zeros(q.shape) if "capacity" in self._plan_options else None
-        scales: dict[str, Any] = {"k_scale": k_scale, "v_scale": v_scale}
-        cascadekv.append_kv(k_pages, v_pages, k, v, self._slots, **scales)
-        if self._copies is not None:
+
+        def store(k: torch.Tensor, v: torch.Tensor | None, slots: torch.Tensor) -> None:
+            pages, scale = (None, None) if v is None else (v_pages, v_scale)
+            cascadekv.append_kv(k_pages, pages, k, v, slots[group], k_scale=k_scale, v_scale=scale)
+
+        if call.stores:
+            store(k, v, self._slots)
+        if call.stores and self._copies is not None:
             rows, slots = self._copies
-            cascadekv.append_kv(k_pages, v_pages, k[rows], v[rows], slots, **scales)
-        return self._plans[key].run(q, k_pages, v_pages, out=out, **scales, **options)
+            store(k[rows], None if v is None else v[rows], slots)
+        # A plan does not write the spare rows of its capacity, and the model computes with them.
+        out = None if self._capacity is None else q.new_zeros(*q.shape[:2], v_pages.shape[3])
+        return self._plans[key].run(q, k_pages, v_pages, out=out, k_scale=k_scale, v_scale=v_scale, **options)
+
+    def _requests(self, key: _PlanKey) -> tuple[PageTable, list[int] | None]:
+        table = self._tables[key.group]
+        if key.chunk is None:
+            return table, self._q_lens
+        table, q_lens = _in_chunks(table, self._q_lens or [1] * len(table.lengths), key.chunk)
+        return table, None if self._q_lens is None else q_lens
+
+
+def _in_chunks(table: PageTable, q_lens: list[int], chunk: int) -> tuple[PageTable, list[int]]:
+    """A request for each chunk that has queries, which lists only that chunk's pages."""
+    pages, lengths, counts = [], [], []
+    for first, length, count in zip(table.indptr[:-1].tolist(), table.lengths.tolist(), q_lens, strict=True):
+        for start in range((length - count) // chunk * chunk, length, chunk):
+            end = min(start + chunk, length)
+            pages.append(table.indices[first + start // table.page_size : first - -end // table.page_size])
+            lengths.append(end - start)
+            counts.append(end - max(start, length - count))
+    indptr = np.cumsum([0, *map(len, pages)])
+    return PageTable(indptr, np.concatenate(pages), lengths, table.page_size), counts

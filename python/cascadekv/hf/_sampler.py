@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,20 +14,32 @@ import torch
 from cascadekv.typing import DTypeLike
 
 from . import _capture
-from ._admission import Admission
+from ._admission import Admission, own_pages, prompt_pages
 from ._batching import Batcher, Completion, Job
+from ._budget import Budget, divide
 from ._compiled import Compiler
 from ._distribution import Distribution
 from ._fingerprint import WEIGHTS_CHANGED, Fingerprint
 from ._forward import without_gradients
 from ._generate import generate_with
 from ._graphs import Graphs
+from ._images import Images, processor_inputs
+from ._layout import layout_of
+from ._memory import Memory
 from ._model import Model
 from ._options import GREEDY, Options, integer
-from ._runner import Runner, attention_dtype, page_bytes
+from ._runner import Runner
+from ._store import Store
 from ._tokens import unpadded_rows
 
 _CALL = "Sampler.sample"
+
+
+class _Kept(NamedTuple):
+    runner: Runner
+    memory: Memory
+    budget: Budget
+    fingerprint: Fingerprint
 
 
 class Sampler:
@@ -58,7 +70,7 @@ class Sampler:
         checked = Model(call, model)
         self._model = model
         self._max_rows = integer(call, "max_rows", max_rows, 1)
-        least_bytes = page_bytes(checked, attention_dtype(checked), kv_dtype)
+        least_bytes = sum(layout_of(checked).page_bytes(kv_dtype))
         if max_cache_bytes is not None:
             max_cache_bytes = integer(call, "max_cache_bytes", max_cache_bytes, least_bytes)
         self._max_cache_bytes = max_cache_bytes
@@ -66,7 +78,8 @@ class Sampler:
         self._compiler = Compiler() if compile else None
         self._lock = threading.RLock()
         #: Empty until the first call, after `release` and after a call that failed.
-        self._kept: tuple[Runner, Fingerprint] | None = None
+        self._kept: _Kept | None = None
+        self._images = Images()
 
     def sample(
         self,
@@ -86,7 +99,7 @@ class Sampler:
 
         Args:
             prompts: Token ids of any lengths, each a list or a tensor `[tokens]` or `[1, tokens]`. Or a
-                tokenizer's output for a batch, padded or not.
+                tokenizer's or a processor's output for a batch, padded or not, with its images.
             max_new_tokens: One limit, or one for each prompt.
             temperature: 0 is greedy, and then the log-probabilities are those at temperature 1.
             top_k, top_p, min_p: As in transformers, and applied in this order.
@@ -99,11 +112,12 @@ class Sampler:
         """
         model = Model(_CALL, self._model)
         rows = unpadded_rows(model, "prompts", prompts)
+        inputs = processor_inputs(model, "prompts", prompts)
         if stop_token_ids is None:
             stop_token_ids = model.generation_config.eos_token_id
         stops = [] if stop_token_ids is None else _as_list(stop_token_ids)
         job = Job(
-            prompts=[row.numpy().astype(np.int32) for row in rows],
+            prompts=[],
             limits=_limits(model, rows, max_new_tokens),
             n=integer(_CALL, "n", n, 1),
             stop_tokens=frozenset(integer(_CALL, "an entry of stop_token_ids", stop, 0) for stop in stops),
@@ -119,25 +133,32 @@ class Sampler:
             return []
         # Tensors that were made in inference mode could not be written by a later call outside it.
         with self._lock, torch.inference_mode(False):
-            return without_gradients(lambda: self._run(model, job, progress))  # type: ignore[no-any-return]
+            self._images.by_key.clear()
+            keyed = [row.numpy().astype(np.int32) for row in self._images.keyed(model, rows, inputs)]
+            job, longest = job._replace(prompts=keyed), max(rows, key=len)
+            return without_gradients(lambda: self._run(model, job, longest, progress))  # type: ignore[no-any-return]
 
     def release(self) -> None:
         """Gives back the memory of the cache and the graphs. The next `sample` takes it again."""
         with self._lock:
-            self._kept = None
+            self._kept, self._images = None, Images()
 
-    def _run(self, model: Model, job: Job, progress: bool) -> list[list[Completion]]:
-        runner, fingerprint = self._current(model, torch.from_numpy(max(job.prompts, key=len)).long())
-        pages = runner.cache.pages_allocated
-        admission = Admission(job.prompts, job.limits, job.n, self._max_rows, pages)
-        for prompt in range(len(job.prompts)):
-            if (needed := admission.pages_alone(prompt)) > pages:
-                self._kept = runner, fingerprint
-                size = page_bytes(model, runner.dtype, self._kv_dtype)
-                raise MemoryError(
-                    f"{_CALL}: prompts[{prompt}] and its max_new_tokens need {needed * size} bytes, "
-                    f"but the cache has {pages * size}; raise max_cache_bytes"
-                )
+    def _run(self, model: Model, job: Job, tokens: torch.Tensor, progress: bool) -> list[list[Completion]]:
+        kept = self._current(model, job, tokens)
+        layout, budget = kept.runner.store.layout, kept.budget
+        alone = prompt_pages(job.prompts) + own_pages(job.prompts, job.limits, layout.windows)
+        if len(too_long := np.flatnonzero((alone > budget.pages).any(1))) > 0:
+            self._kept, prompt, sizes = kept, too_long[0], np.array(layout.page_bytes(self._kv_dtype))
+            raise MemoryError(
+                f"{_CALL}: prompts[{prompt}] and its max_new_tokens need {alone[prompt] @ sizes} bytes, "
+                f"but the cache has {budget.pages @ sizes}; raise max_cache_bytes"
+            )
+        # Pages are of no use without the state, the whole image or the other groups' pages that go with them.
+        outgrows_window = len(layout.groups) > 1 and any(w and w <= max(job.limits) for w in layout.windows)
+        may_recompute = bool(layout.states or self._images.by_key or outgrows_window)
+        admission = Admission(
+            job.prompts, job.limits, job.n, budget.rows, budget.pages, layout.windows, may_recompute
+        )
         total = len(admission)
 
         def report(done: int) -> None:
@@ -146,50 +167,60 @@ class Sampler:
                     f"\r{done}/{total} completions", end="\n" * (done == total), file=sys.stderr, flush=True
                 )
 
-        completions = Batcher(runner, job, admission, report).run()
-        self._kept = runner, fingerprint
+        completions = Batcher(kept.runner, kept.memory, job, admission, report).run()
+        self._kept = kept
+        self._images.by_key.clear()
         return completions
 
-    def _current(self, model: Model, tokens: torch.Tensor) -> tuple[Runner, Fingerprint]:
+    def _current(self, model: Model, job: Job, tokens: torch.Tensor) -> _Kept:
         """Takes what is kept, without whatever the model as it is now would not compute."""
-        kept, self._kept = self._kept, None
-        if kept is not None and not kept[0].suits(model):
+        kept, self._kept, layout = self._kept, None, layout_of(model)
+        if kept is not None and (kept.runner.store.device, kept.runner.store.layout) != (
+            model.device,
+            layout,
+        ):
             kept = None
         if kept is None:
             _check_generates(model)
-            runner, fingerprint = self._new_runner(model), Fingerprint(model, tokens)
-        else:
-            runner, fingerprint = kept
-            if (change := fingerprint.change(model)) is not None:
-                runner.cache.forget()
-                fingerprint = Fingerprint(model, tokens)
-                if change != WEIGHTS_CHANGED and runner.graphs is not None:
-                    runner.graphs.drop()
+        current = None if kept is None else kept.budget
+        total_bytes = (
+            current.total_bytes if current else self._max_cache_bytes or _default_cache_bytes(model.device)
+        )
+        budget = divide(layout, self._kv_dtype, total_bytes, self._max_rows, job, current)
+        if kept is None or budget != current:
+            del kept  # Its memory goes first.
+            kept = self._new(model, budget, tokens)
+        elif (change := kept.fingerprint.change(model)) is not None:
+            kept.memory.forget()
+            kept = kept._replace(fingerprint=Fingerprint(model, tokens))
+            if change != WEIGHTS_CHANGED and kept.runner.graphs is not None:
+                kept.runner.graphs.drop()
+        runner = kept.runner
         runner.model = model if self._compiler is None else self._compiler.compiled(model)
         if runner.graphs is not None:
             runner.graphs.refresh(runner.model)
-        return runner, fingerprint
+        return kept
 
-    def _new_runner(self, model: Model) -> Runner:
-        size = page_bytes(model, attention_dtype(model), self._kv_dtype)
-        pages = max(1, (self._max_cache_bytes or _default_cache_bytes(model.device)) // size)
-        runner = Runner.with_new_cache(model, self._kv_dtype, pages=min(pages, 2**31 - 1))
+    def _new(self, model: Model, budget: Budget, tokens: torch.Tensor) -> _Kept:
+        store = Store(model, self._kv_dtype, pages=budget.pages)
+        runner = Runner(model, store, budget.rows)
+        runner.images = self._images
         if recorder := _capture.recorder_for(model.device):
-            runner.graphs = Graphs(recorder, runner.cache, runner.dtype, self._max_rows)
-        return runner
+            runner.graphs = Graphs(recorder, store, budget.rows)
+        return _Kept(runner, Memory(store, budget.checkpoints), budget, Fingerprint(model, tokens))
 
 
 def _check_generates(model: Model) -> None:
     """Refuses a model whose own `generate` does more than feed each token back at the next position."""
     ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     options = Options(model, {**GREEDY, "max_new_tokens": 2})
-    generate_with(Runner.with_new_cache(model), ids, torch.ones_like(ids), options)
+    generate_with(Runner(model, Store(model)), ids, torch.ones_like(ids), options)
 
 
 def _default_cache_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    return _capture.Recorder(device).free_bytes() // 2
+    return _capture.free_bytes(device) // 2
 
 
 def _limits(model: Model, prompts: list[torch.Tensor], max_new_tokens: Any) -> list[int]:

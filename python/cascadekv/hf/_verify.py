@@ -9,6 +9,7 @@ from ._generate import generate_with
 from ._model import Model
 from ._options import GREEDY, Options
 from ._runner import Runner
+from ._store import Store
 from ._tokens import left_padded
 
 #: On the relative L2 error of the logits. In 16 bits both sides round in every layer.
@@ -28,7 +29,7 @@ def verify(model: Any) -> None:
         RuntimeError: The logits differ by more than rounding explains.
     """
     checked = Model("hf.verify", model)
-    runner, rows = Runner.with_new_cache(checked), _rows(checked)
+    runner, rows = Runner(checked, Store(checked)), _rows(checked)
     input_ids, mask = left_padded(rows, 0)
     options = {
         **GREEDY,
@@ -54,15 +55,15 @@ def verify(model: Any) -> None:
     # An offset common to a row's logits changes no probability, and must not excuse an error.
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
     error = float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
-    if not error <= _TOLERANCE[runner.dtype]:
+    if not error <= _TOLERANCE[dtype := runner.store.layout.dtype]:
         raise RuntimeError(
             f"hf.verify: the logits of {type(checked.module).__name__} differ from eager attention's "
-            f"by {error:.2g} (relative L2), expected at most {_TOLERANCE[runner.dtype]:g} in {runner.dtype}"
+            f"by {error:.2g} (relative L2), expected at most {_TOLERANCE[dtype]:g} in {dtype}"
         )
 
 
 def _rows(model: Model) -> list[torch.Tensor]:
-    window = getattr(model.config, "sliding_window", None) or 0
+    window = max(filter(None, model.kept_windows.values()), default=0)
     length = _PREFIX_TOKENS + (window if window <= _LONGEST_WINDOW else 0)
     if positions := getattr(model.config, "max_position_embeddings", None):
         length = max(1, min(length, positions - max(_TAIL_TOKENS) - _NEW_TOKENS))

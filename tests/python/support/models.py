@@ -1,5 +1,6 @@
 """Tiny random Hugging Face models, prompts for them, and what their own eager attention generates."""
 
+import copy
 import functools
 
 import torch
@@ -46,10 +47,84 @@ FAMILIES = {
     },
     "phimoe": {**_EXPERTS, "sliding_window": WINDOW},
 }
+CHUNK = 16
+_SHARING = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "head_dim": 16,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
+_DENSE = {"mlp_layer_types": ["dense", "dense"], "first_k_dense_replace": 2}
+_LATENT = {
+    **_DENSE,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+#: Families whose layers are not all alike, or keep something other than keys and values.
+UNUSUAL = {
+    "gemma4_text": {
+        **_SHARING,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "gemma3n_text": {**_SHARING, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
+    "mimo_v2_flash": {**_MIXED, "mlp_layer_types": ["dense", "dense"], "head_dim": 48, "v_head_dim": 32},
+    "llama4_text": {
+        "head_dim": 16,
+        "intermediate_size_mlp": 32,
+        "num_local_experts": 2,
+        "attention_chunk_size": CHUNK,
+        "no_rope_layers": [1, 0],
+    },
+    "deepseek_v3": _LATENT,
+    "glm4_moe_lite": _LATENT,
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, "mlp_only_layers": [0, 1, 2]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "attention", "mlp", "mamba"],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+}
+
+
+def fields(family):
+    return {**_COMMON, **(FAMILIES | UNUSUAL).get(family, {})}
 
 
 def build(family, device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(family, **{**_COMMON, **FAMILIES.get(family, {}), **changes})
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(fields(family) | changes))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(

@@ -3,6 +3,26 @@
 import pytest
 from cascadekv.hf import _capture
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class UndoneWrites(TorchDispatchMode):
+    """A capture computes nothing, but a trace does. That would advance a recurrent state twice."""
+
+    def __enter__(self):
+        self.before = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator._schema.is_mutable and operator.namespace == "aten":
+            self.before.append((arguments[0], arguments[0].clone()))
+        return operator(*arguments, **(options or {}))
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, values in reversed(self.before):
+            if tensor.shape == values.shape:
+                tensor.copy_(values)
 
 
 class Tracer:
@@ -16,11 +36,9 @@ class Tracer:
             kinds.append(type(output))
             return output.logits
 
-        traced = make_fx(logits)()
+        with UndoneWrites():
+            traced = make_fx(logits)()
         return lambda: kinds[0](logits=traced())
-
-    def free_bytes(self):
-        return 1 << 30
 
     def start_over(self):
         pass
@@ -47,4 +65,5 @@ def graphs(device, monkeypatch):
     monkeypatch.setattr(kind, "record", record)
     if device == "cpu":
         monkeypatch.setattr(_capture, "recorder_for", lambda _: Tracer())
+        monkeypatch.setattr(_capture, "free_bytes", lambda _: 1 << 30)
     return counts

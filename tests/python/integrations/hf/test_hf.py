@@ -215,12 +215,12 @@ def test_a_document_answers_as_each_row_does_alone(device, family, options):
     expected = [as_lists(alone(model, torch.cat([text, question]), **options)) for question in questions]
     document = hf.prefill(model, text[None].to(device))
     text.zero_()
-    pages = document._cache.pages_used
+    pages = document._store.pages_used
     assert as_lists(document.generate(questions, **options)) == [row for rows in expected for row in rows]
     assert as_lists(document.generate([questions[2].tolist()], **options)) == expected[2]
     assert as_lists(document.generate([questions[0][None].to(device)], **options)) == expected[0]
     assert document.generate([]) == []
-    assert document._cache.pages_used == pages
+    assert document._store.pages_used == pages
 
 
 @pytest.mark.parametrize("ending", ["eos", "criterion", "beams"])

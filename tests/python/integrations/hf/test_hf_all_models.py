@@ -1,16 +1,18 @@
 """Every model of the installed transformers equals its stock generation, or is refused by name.
 
-A fixed sample runs by default. `make test-models` sets CASCADEKV_TEST_ALL_MODELS=1, which runs them all.
+A fixed sample runs by default. `make test-models` sets CASCADEKV_TEST_ALL_MODELS=1, which runs them all
+and writes docs/models.md.
 """
 
-import collections
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from cascadekv import hf
-from support import shrinking
+from cascadekv.hf import _layout, _model
+from support import model_table, shrinking
 from support.models import forest, left_padded, tokens
 
 pytestmark = [pytest.mark.default_kernels, pytest.mark.filterwarnings("ignore")]
@@ -21,6 +23,7 @@ SAMPLE = {
     "Cohere2ForCausalLM": "equal",
     "Exaone4_5_ForConditionalGeneration": "equal",
     "Gemma3ForConditionalGeneration": "equal",
+    "Gemma4UnifiedForConditionalGeneration": "equal",
     "Glm4vForConditionalGeneration": "equal",
     "GPTNeoXForCausalLM": "equal",
     "LlavaForConditionalGeneration": "equal",
@@ -29,11 +32,15 @@ SAMPLE = {
     "Qwen2_5_VLForConditionalGeneration": "equal",
     "Qwen3MoeForCausalLM": "equal",
     "RobertaForCausalLM": "equal",
+    "DeepseekV32ForCausalLM": "refused",
     "JambaForCausalLM": "refused",
     "JetMoeForCausalLM": "refused",
+    "MiniMaxForCausalLM": "refused",
     "OPTForCausalLM": "refused",
     "PaliGemmaForConditionalGeneration": "refused",
+    "RecurrentGemmaForCausalLM": "refused",
 }
+PAGE = Path(__file__).parents[4] / "docs" / "models.md"
 RUNS_ALL = os.environ.get("CASCADEKV_TEST_ALL_MODELS") == "1"
 
 
@@ -104,26 +111,56 @@ def compare(model, device):
     assert [one.tokens for (one,) in groups] == expected.sequences[:, -4:].tolist()
 
 
+def compare_with_images(model):
+    """Whether it takes them. Those that it does not take, it must refuse."""
+    if (inputs := shrinking.image_inputs(model)) is None:
+        return False
+    try:
+        check_equal(ours(model, inputs), model.generate(**inputs, **OPTIONS))
+    except Refused:
+        return False
+    return True
+
+
+def kinds_of_layer(model):
+    layout = _layout.layout_of(_model.Model("", model))
+    kinds = {
+        "recurrent or convolution": layout.states,
+        "latent": any(pages.is_latent for pages in layout.groups),
+        "chunked": layout.has_chunks,
+        "sharing keys": layout.shares_keys,
+        "differing in shape": len({pages[:3] for pages in layout.groups}) > 1,
+    }
+    return ", ".join(kind for kind, has in kinds.items() if has) or "full or sliding attention"
+
+
 @pytest.fixture(scope="module")
-def outcomes(request):
-    """Counts them for the report of a whole run."""
-    counts = collections.Counter()
-    yield counts
-    if RUNS_ALL:
-        print(f"\n{dict(counts)}")
-        assert counts["stock fails"] <= len(shrinking.NAMES) // 10, "support/shrinking.py needs more rules"
+def outcomes():
+    """By model, for the page that a whole run writes."""
+    found = {}
+    yield found
+    if len(found) == len(shrinking.NAMES):
+        failures = sum(outcome == "stock fails" for outcome, _, _ in found.values())
+        assert failures <= len(found) // 10, "support/shrinking.py needs more rules"
+        PAGE.write_text(model_table.page(found))
+
+
+def test_the_docs_table_agrees_with_the_sample():
+    listed = model_table.outcomes_in(PAGE.read_text())
+    assert {name: listed[model_table.short(name)] for name in SAMPLE} == SAMPLE
 
 
 @pytest.mark.parametrize("name", shrinking.NAMES if RUNS_ALL else SAMPLE)
 def test_a_model_equals_stock_or_is_refused(device, name, outcomes):
+    takes_images = False
     try:
-        compare(tiny_model(name, device), device)
-        outcome, cause = "equal", ""
+        compare(model := tiny_model(name, device), device)
+        outcome, cause, takes_images = "equal", kinds_of_layer(model), compare_with_images(model)
     except Refused as error:
         outcome, cause = "refused", str(error)
     except StockFails as error:
         outcome, cause = "stock fails", str(error)
-    outcomes[outcome] += 1
+    outcomes[name] = outcome, cause, takes_images
     print(f"\n{name}: {outcome} {cause}", end=" ")
     assert outcome == SAMPLE.get(name, outcome), cause
     if outcome == "stock fails":

@@ -58,13 +58,13 @@ def test_a_document_replays_and_keeps_nothing(device, graphs):
     for _ in range(2):
         assert as_lists(document.generate(questions, max_new_tokens=12)) == expected
     assert graphs.replays >= 18
-    assert document._cache.pages_used == 3
+    assert document._store.pages_used == 3
 
 
 def test_a_document_keeps_no_room_for_tokens_that_never_came(device, graphs):
     document = hf.prefill(models.shared("llama", device), tokens(12 * 16, 0))
     document.generate([[1]] * 8, max_new_tokens=256, eos_token_id=list(range(models.VOCABULARY)))
-    assert document._cache.pages_allocated <= 5 * 12
+    assert document._store.pages_allocated <= 5 * 12
 
 
 @pytest.mark.parametrize(

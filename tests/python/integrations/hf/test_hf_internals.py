@@ -4,6 +4,7 @@ import contextvars
 
 import pytest
 import torch
+import transformers
 from cascadekv.hf import _internals
 from support import models
 from support.models import tokens
@@ -104,3 +105,21 @@ def test_the_errors_of_a_failed_compilation():
     scaled = torch.compile(lambda x, word: x * len(word), backend="eager", fullgraph=True)
     with torch._dynamo.config.patch(recompile_limit=1), pytest.raises(_internals.COMPILE_ERRORS):
         scaled(scaled(torch.ones(1), "a"), "ab")
+
+
+def test_a_stock_layer_continues_from_the_states_that_it_is_given():
+    stock = transformers.DynamicCache(config=models.shared("lfm2").config).layers
+    assert _internals.state_count(stock[0]) == 1
+    layer, conv, recurrent = _internals.new_state_layer(1), torch.ones(1, 1, 3), torch.zeros(1, 2)
+    assert _internals.held_states(layer) == {}
+    _internals.hold_state(layer, ("conv", 0), conv)
+    _internals.hold_state(layer, ("recurrent", 0), recurrent)
+    assert layer.update_conv_state(torch.full((1, 1, 2), 2.0)).tolist() == [[[1, 1, 1, 2, 2]]]
+    layer.update_recurrent_state(torch.ones(1, 2))
+    assert (conv.tolist(), recurrent.tolist()) == ([[[1, 2, 2]]], [[1, 1]])
+    assert _internals.held_states(layer)["conv", 0] is conv
+
+
+def test_the_positions_that_generate_gives_a_prompt():
+    positions = _internals.generation_positions(models.shared("llama"), tokens(3, 0)[None], {})
+    assert positions.tolist() == [[0, 1, 2]]

@@ -111,6 +111,6 @@ def test_a_model_that_accelerate_prepared_for_mixed_precision(device):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # It is global to the process.
     model = accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare(models.build("llama"))
     document = hf.prefill(model, TEXT)
-    assert document._dtype == torch.bfloat16
+    assert document._store.layout.dtype == torch.bfloat16
     assert len(document.generate([QUESTION], max_new_tokens=2)[0]) == 2
     hf.verify(model)

@@ -16,14 +16,13 @@ PROMPT = tokens(20, 0)[None]
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama4_text", {"intermediate_size_mlp": 32, "num_local_experts": 2}, "chunked_attention layers"),
-        ("deepseek_v3", {"num_key_value_heads": 4}, "latent cache"),
+        ("llama4_text", {"attention_chunk_size": 24}, "chunks of 24, expected a multiple of 16"),
         ("bloom", {}, "AttentionInterface"),
         ("diffllama", {}, "other keys and values"),
         ("opt", {"ffn_dim": 32, "num_key_value_heads": 4}, "positions from the cache's length"),
         ("doge", {}, "computes with its attention mask"),
         ("llama", {"sliding_window": 8}, "caches a sliding_window of 8, but its mask has None"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("lfm2", {"layer_types": ["conv", "conv"]}, "no attention layers"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor"),
         ("llama", {"is_causal": False}, "neither causal nor"),
         (

@@ -47,7 +47,7 @@ def work(monkeypatch):
         return method(trie, node)
 
     def decode(runner, sequences, ids, method=_runner.Runner.decode):
-        if runner.cache.pages_allocated > 4:  # Not the check of a new model.
+        if runner.store.pages_allocated > 4:  # Not the check of a new model.
             seen["decode"].append(len(ids))
         return method(runner, sequences, ids)
 

@@ -94,7 +94,7 @@ def test_an_exception_leaves_the_model_and_the_document_as_they_were(device):
     model.set_attn_implementation("sdpa")
     document = hf.prefill(model, tokens(40, 0))
     expected = as_lists(document.generate([tokens(5, 1)], max_new_tokens=4))
-    before = model.config.to_dict(), model.generation_config.to_dict(), document._cache.pages_used
+    before = model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -109,7 +109,7 @@ def test_an_exception_leaves_the_model_and_the_document_as_they_were(device):
             with pytest.raises(KeyboardInterrupt):
                 call()
             assert model.config._attn_implementation == "sdpa"
-    assert (model.config.to_dict(), model.generation_config.to_dict(), document._cache.pages_used) == before
+    assert (model.config.to_dict(), model.generation_config.to_dict(), document._store.pages_used) == before
     assert as_lists(document.generate([tokens(5, 1)], max_new_tokens=4)) == expected
 
 
@@ -117,7 +117,7 @@ def test_an_exception_leaves_the_model_and_the_document_as_they_were(device):
 def test_a_failed_call_holds_no_pages_while_its_traceback_lives(device, failing_pass):
     model, passes = models.build("llama", device), itertools.count()  # Pass 0 checks the model.
     document = hf.prefill(model, tokens(40, 0))
-    pages = document._cache.pages_used
+    pages = document._store.pages_used
 
     def fail(*_):
         if next(passes) == failing_pass:
@@ -127,14 +127,14 @@ def test_a_failed_call_holds_no_pages_while_its_traceback_lives(device, failing_
     with pytest.raises(MemoryError) as failure:
         document.generate([tokens(50, 1), tokens(60, 2)], max_new_tokens=4)
     assert failure.tb is not None
-    assert document._cache.pages_used == pages
+    assert document._store.pages_used == pages
 
 
 def test_a_document_gives_back_the_memory_of_a_large_batch(device):
     document = hf.prefill(models.shared("llama", device), tokens(7 * 16, 0))
     document.generate([tokens(50, seed) for seed in range(128)], max_new_tokens=2)
-    assert document._cache.pages_used == 7
-    assert document._cache.pages_allocated <= 4 * 7
+    assert document._store.pages_used == 7
+    assert document._store.pages_allocated <= 4 * 7
 
 
 def test_threads_may_share_a_model_and_a_document(device):
@@ -184,7 +184,7 @@ def test_a_document_survives_interrupts_at_random_moments(device, num_beams):
     )
     expected = [alone(model, torch.cat([text, question]), **options)[0].tolist() for question in questions]
     document = hf.prefill(model, text)
-    pages = document._cache.pages_used
+    pages = document._store.pages_used
 
     def ask():
         return as_lists(document.generate(questions, **options))
@@ -203,13 +203,13 @@ def test_a_document_survives_interrupts_at_random_moments(device, num_beams):
                 assert other_thread.submit(ask).result(timeout=60) == expected
     assert interrupts > 50
     gc.collect()
-    assert document._cache.pages_used == pages
+    assert document._store.pages_used == pages
     assert alone(model, torch.cat([text, questions[0]]), **options)[0].tolist() == expected[0]
 
 
 def test_a_dropped_document_frees_its_cache_without_the_garbage_collector(device):
     document = hf.prefill(models.shared("llama", device), tokens(40, 0))
-    cache = weakref.ref(document._cache)
+    cache = weakref.ref(document._store)
     gc.disable()
     try:
         document.generate([tokens(5, 1)], max_new_tokens=2)

@@ -64,7 +64,7 @@ def test_float32_weights_under_autocast_are_about_as_accurate_as_stock(device, f
         model.forward = torch.autocast(device, dtype)(model.forward)
     with torch.autocast(device, dtype, enabled=where != "in forward"):
         stock, ours = model.generate(**options), hf.generate(model, **options)
-        assert hf.prefill(model, tokens(9, 0))._dtype == dtype
+        assert hf.prefill(model, tokens(9, 0))._store.layout.dtype == dtype
         hf.verify(model)
     right, stock, ours = (torch.stack(result.logits) for result in (right, stock, ours))
     assert (ours - right).norm() <= 1.25 * (stock - right).norm()
