@@ -10,6 +10,7 @@ import torch
 import transformers
 from cascadekv import hf
 
+from .recipes import RECIPES
 from .trial import SHAPES, load
 
 
@@ -19,6 +20,12 @@ class Job(NamedTuple):
     samples: int
     new_tokens: tuple[int, ...]
     """Cycled over the prompts."""
+
+    def divided(self, divisor: int) -> "Job":
+        prompts, prompt_tokens, samples, *new_tokens = (
+            -(-size // divisor) for size in (*self[:3], *self.new_tokens)
+        )
+        return Job(prompts, prompt_tokens, samples, tuple(new_tokens))
 
 
 JOBS = {
@@ -45,11 +52,21 @@ def _sampler(model: Any, compile: bool) -> Run:
     return run
 
 
-def _generate(model: Any) -> Run:
+def _ours(model: Any, prompts: torch.Tensor, samples: int, **options: Any) -> Any:
+    return hf.generate(model, prompts, num_return_sequences=samples, **options)
+
+
+def _stock(model: Any, prompts: torch.Tensor, samples: int, **options: Any) -> Any:
+    return model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), num_return_sequences=samples, **options
+    )
+
+
+def _generate(model: Any, generate: Callable[..., Any]) -> Run:
+    @torch.no_grad()
     def run(prompts: torch.Tensor, samples: int, limits: list[int]) -> list[int]:
-        options: dict[str, Any] = {"do_sample": True, "top_k": None, "eos_token_id": None}
-        options.update(num_return_sequences=samples, max_new_tokens=max(limits))
-        ids = hf.generate(model, prompts.to(model.device), **options).cpu()
+        options = {"do_sample": True, "top_k": None, "eos_token_id": None, "max_new_tokens": max(limits)}
+        ids = generate(model, prompts.to(model.device), samples, **options).cpu()
         # It has one limit for all rows, so it draws more tokens than the job asks for.
         return [min(limit, ids.shape[1] - prompts.shape[1]) for limit in limits for _ in range(samples)]
 
@@ -57,7 +74,9 @@ def _generate(model: Any) -> Run:
 
 
 WAYS: dict[str, Callable[[Any], Run]] = {
-    "generate": _generate,
+    "stock": lambda model: _generate(model, _stock),
+    "stock-copies": lambda model: _generate(model, RECIPES["dynamic"]),  # It prefills each prompt once.
+    "generate": lambda model: _generate(model, _ours),
     "sampler": lambda model: _sampler(model, compile=False),
     "compiled": lambda model: _sampler(model, compile=True),
 }
@@ -73,9 +92,12 @@ def main() -> None:
         default=["llama-3-8b-shape", "qwen-1.5b-shape"],
         help=f"Hugging Face names, or random weights: {', '.join(SHAPES)}",
     )
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["generate", "sampler", "compiled"])
     parser.add_argument("--jobs", nargs="*", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=1, help="each has new prompts, and the fastest counts")
+    parser.add_argument(
+        "--divide", type=int, default=1, help="makes every size of a job smaller, for a dry run"
+    )
     arguments = parser.parse_args()
 
     print(f"{arguments.dtype}, torch {torch.__version__}, transformers {transformers.__version__}, seconds\n")
@@ -85,12 +107,22 @@ def main() -> None:
         model = load(name, arguments.dtype, arguments.device)
         for way in arguments.ways:
             run, vocabulary = WAYS[way](model), model.config.vocab_size
-            print(f"| {name} | {way} | {_seconds(run, START_UP, vocabulary):.2f} |", end="", flush=True)
-            for job in arguments.jobs:
-                seconds = min(_seconds(run, JOBS[job], vocabulary) for _ in range(arguments.rounds))
-                print(f" {seconds:.2f} |", end="", flush=True)
+            print(f"| {name} | {way} |", end="")
+            for job, rounds in [(START_UP, 1), *((JOBS[job], arguments.rounds) for job in arguments.jobs)]:
+                print(
+                    f" {_fastest(run, job.divided(arguments.divide), vocabulary, rounds)} |",
+                    end="",
+                    flush=True,
+                )
             print()
             del run  # A sampler sizes its cache by the memory that is free.
+
+
+def _fastest(run: Run, job: Job, vocabulary: int, rounds: int) -> str:
+    try:
+        return f"{min(_seconds(run, job, vocabulary) for _ in range(rounds)):.2f}"
+    except torch.OutOfMemoryError:
+        return "out of memory"
 
 
 def _seconds(run: Run, job: Job, vocabulary: int) -> float:

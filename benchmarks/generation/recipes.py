@@ -16,10 +16,11 @@ def _ours(model: Any, prompt: torch.Tensor, samples: int, **options: Any) -> Non
     hf.generate(model, prompt, torch.ones_like(prompt), num_return_sequences=samples, **options)
 
 
-def _dynamic(model: Any, prompt: torch.Tensor, samples: int, **options: Any) -> None:
-    cache = _prefilled(model, prompt)
-    cache.batch_repeat_interleave(samples)
-    _resume(model, prompt, samples, cache, options)
+def resume_copies(model: Any, prompts: torch.Tensor, samples: int, **options: Any) -> Any:
+    """Stock `generate`, from a `DynamicCache` with `samples` copies of each prefilled prompt."""
+    cache = _prefilled(model, prompts)
+    cache.reorder_cache(torch.arange(len(prompts), device=prompts.device).repeat_interleave(samples))
+    return _resume(model, prompts, samples, cache, options)
 
 
 def _static(model: Any, prompt: torch.Tensor, samples: int, *, compiles: bool, **options: Any) -> None:
@@ -38,18 +39,18 @@ def _prefilled(model: Any, prompt: torch.Tensor) -> Any:
     return cache
 
 
-def _resume(model: Any, prompt: torch.Tensor, samples: int, cache: Any, options: dict[str, Any]) -> None:
-    rows = prompt.repeat(samples, 1)
-    model.generate(rows, attention_mask=torch.ones_like(rows), **_as_argument(model, cache), **options)
+def _resume(model: Any, prompt: torch.Tensor, samples: int, cache: Any, options: dict[str, Any]) -> Any:
+    rows = prompt.repeat_interleave(samples, 0)
+    return model.generate(rows, attention_mask=torch.ones_like(rows), **_as_argument(model, cache), **options)
 
 
 def _as_argument(model: Any, cache: Any) -> dict[str, Any]:
     return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
-RECIPES: dict[str, Callable[..., None]] = {
+RECIPES: dict[str, Callable[..., Any]] = {
     OURS: _ours,
     "static": functools.partial(_static, compiles=False),
     "static-compiled": functools.partial(_static, compiles=True),  # transformers compiles only on a GPU.
-    "dynamic": _dynamic,
+    "dynamic": resume_copies,
 }

@@ -34,6 +34,34 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
         "max_position_embeddings": 131072,
     },
+    "qwen3.5-9b-shape": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "max_position_embeddings": 131072,
+    },
+    "gemma-4-e4b-shape": {
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 42,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 18,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "sliding_window": 512,
+    },
     "tiny": {
         "vocab_size": 256,
         "hidden_size": 128,
@@ -42,6 +70,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
     },
+}
+SHAPES["tiny-qwen3.5"] = SHAPES["tiny"] | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 32),
+}
+SHAPES["tiny-gemma-4"] = SHAPES["tiny"] | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 32,
+    "vocab_size_per_layer_input": 256,
+    "hidden_size_per_layer_input": 16,
 }
 _WARM_UP_TOKENS = 64
 _RESET_PEAK_RSS = "5"
@@ -87,7 +132,7 @@ class _Clock:
 
 def config_of(name: str) -> Any:
     if name in SHAPES:
-        return transformers.LlamaConfig(**SHAPES[name])
+        return transformers.AutoConfig.for_model(**{"model_type": "llama", **SHAPES[name]})
     return transformers.AutoConfig.from_pretrained(name)
 
 

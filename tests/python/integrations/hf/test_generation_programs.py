@@ -42,11 +42,12 @@ def test_every_document_question_is_answered():
 
 @pytest.mark.default_kernels
 def test_the_jobs_benchmark_times_each_way(device):
-    options = ["--models=tiny", "--dtype=float32", "--jobs", "--ways", "generate", "sampler"]
+    shapes, ways = ["tiny", "tiny-qwen3.5", "tiny-gemma-4"], ["stock", "stock-copies", "generate", "sampler"]
+    options = ["--models", *shapes, "--ways", *ways, "--dtype=float32", "--jobs=rollouts", "--divide=12"]
     lines = output_of("-m", "benchmarks.generation.jobs", "--device", device, *options)
-    rows = [line.split("|") for line in lines[-2:]]
-    assert [row[2].strip() for row in rows] == ["generate", "sampler"]
-    assert all(float(row[3]) > 0 for row in rows)
+    rows = [line.split("|") for line in lines[-12:]]
+    assert [row[2].strip() for row in rows] == ways * 3
+    assert all(float(row[4]) > 0 for row in rows)
 
 
 @needs_model
