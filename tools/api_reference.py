@@ -20,6 +20,7 @@ MODULES = (
     "cascadekv.typing",
     "cascadekv.reference",
     "cascadekv.hf",
+    "cascadekv.vllm",
     "cascadekv.flashinfer",
     "cascadekv.distributed",
 )

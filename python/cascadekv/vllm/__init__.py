@@ -7,10 +7,10 @@ imported only once the back end is selected.
 import importlib.metadata
 from typing import Any
 
-__all__ = ["RELEASES", "register"]
+__all__ = ["register"]
 
 #: The releases of vLLM that the back end was written for. Its interface changes between any two.
-RELEASES = ("0.26", "0.36")
+_RELEASES = ("0.26", "0.36")
 
 
 def register() -> None:
@@ -28,9 +28,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     version = importlib.metadata.version("vllm")
     release = ".".join(version.split(".")[:2])
-    if release not in RELEASES:
+    if release not in _RELEASES:
         raise ImportError(
-            f"cascadekv.vllm supports vLLM {' and '.join(RELEASES)}, but {version} is installed; install one "
+            f"cascadekv.vllm supports vLLM {' and '.join(_RELEASES)}, but {version} is installed; install one "
             "of those, or select another attention back end"
         )
     from vllm.config import get_current_vllm_config_or_none

@@ -23,4 +23,4 @@ def test_a_release_without_a_registry_still_starts(monkeypatch):
 
 def test_the_extra_installs_the_newest_supported_release():
     project = (Path(__file__).parents[4] / "pyproject.toml").read_text()
-    assert re.findall(r'^vllm = \["vllm>=([\d.]+),', project, re.MULTILINE) == [cascadekv.vllm.RELEASES[-1]]
+    assert re.findall(r'^vllm = \["vllm>=([\d.]+),', project, re.MULTILINE) == [cascadekv.vllm._RELEASES[-1]]
