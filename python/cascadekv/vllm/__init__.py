@@ -30,8 +30,8 @@ def __getattr__(name: str) -> Any:
     release = ".".join(version.split(".")[:2])
     if release not in _RELEASES:
         raise ImportError(
-            f"cascadekv.vllm supports vLLM {' and '.join(_RELEASES)}, but {version} is installed; install one "
-            "of those, or select another attention back end"
+            f"cascadekv.vllm supports vLLM {' and '.join(_RELEASES)}, but {version} is installed; install "
+            "one of those, or select another attention back end"
         )
     from vllm.config import get_current_vllm_config_or_none
 

@@ -43,7 +43,7 @@ FILES = {
     "_private": PRIVATE,
     "typing": '"""Types."""\n__all__ = ["Options", "Scale"]\n#: A factor.\nScale: TypeAlias = float\n'
     'class Options(TypedDict):\n    """Options."""\n    scale: Scale\n    """Multiplies."""',
-    **dict.fromkeys(["reference", "hf", "flashinfer", "distributed"], '"""Empty."""'),
+    **dict.fromkeys(["reference", "hf", "vllm", "flashinfer", "distributed"], '"""Empty."""'),
 }
 
 
