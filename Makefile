@@ -56,7 +56,7 @@ test: install-dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-models: install-dev
-	CASCADEKV_TEST_ALL_MODELS=1 $(BIN)/python -m pytest --quiet --capture=no tests/python/integrations/hf/test_hf_all_models.py
+	CASCADEKV_TEST_ALL_MODELS=1 $(BIN)/python -m pytest --quiet --capture=no tests/python/integrations/hf/test_hf_all_models*.py
 
 VLLM = $(abspath $(BUILD))/vllm-$(VLLM_RELEASE)
 VLLM_PIP = $(VLLM)/venv/bin/python -m pip --disable-pip-version-check --quiet

@@ -1,4 +1,4 @@
-"""Generation from Hugging Face models, with each shared prefix computed, stored and read once.
+"""Generation and training with Hugging Face models, with each shared prefix computed, stored and read once.
 
 A model or an option that cannot be computed exactly raises `ValueError`, which names it.
 """
@@ -15,7 +15,18 @@ from ._batching import Completion
 from ._document import Document, prefill
 from ._enable import disable, enable
 from ._generate import generate
+from ._logprobs import logprobs
 from ._sampler import Sampler
 from ._verify import verify
 
-__all__ = ["Completion", "Document", "Sampler", "disable", "enable", "generate", "prefill", "verify"]
+__all__ = [
+    "Completion",
+    "Document",
+    "Sampler",
+    "disable",
+    "enable",
+    "generate",
+    "logprobs",
+    "prefill",
+    "verify",
+]

@@ -1,9 +1,10 @@
-"""`enable` and `disable`: a model whose own `generate` shares prefixes, for code that cannot be changed."""
+"""`enable` and `disable`: a model whose own calls share prefixes, for code that cannot be changed."""
 
 import inspect
 import types
 from typing import Any, TypeVar
 
+from . import _shared_forward
 from ._decoding import check_lengths
 from ._generate import generate_with
 from ._model import ENABLED, Model, is_enabled
@@ -19,7 +20,10 @@ _CALL = "model.generate"
 
 
 def enable(model: AnyModel) -> AnyModel:
-    """Makes `model.generate` run as `hf.generate` does, also when a pipeline or a trainer calls it.
+    """Makes the model's own calls share prefixes, also when a pipeline or a trainer makes them.
+
+    `model.generate` runs as `hf.generate` does. `model(input_ids, attention_mask)` computes what its rows
+    begin with once, with gradients. It computes nothing for padding, where its hidden states are zeros.
 
     A call that cascadekv cannot serve runs as it did before, with one `PerformanceWarning` for each cause.
 
@@ -33,6 +37,7 @@ def enable(model: AnyModel) -> AnyModel:
     module = checked.module
     if getattr(module.generate, "__func__", None) not in (type(module).generate, generate):
         raise checked.refusal("its generate has been replaced")
+    _shared_forward.install(checked)
     module.generate = types.MethodType(generate, module)
     return model
 
@@ -41,6 +46,7 @@ def disable(model: AnyModel) -> AnyModel:
     """Undoes `enable`, if it was called, and returns the model."""
     if is_enabled(module := unwrap(model)[-1]):
         del module.generate
+        _shared_forward.uninstall(module)
     return model
 
 

@@ -5,10 +5,11 @@ Here `update` only notes them, and the attention function stores them as it atte
 does, so that a model which works in any other way is refused.
 """
 
+import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -90,18 +91,13 @@ def forward(
         return model.module(**inputs, use_cache=True, return_dict=True)
 
     try:
-        output = run_model(model, ATTENTION_NAME, run)
+        with refusing_misuse(model):
+            output = run_model(model, ATTENTION_NAME, run)
     except _AllStored:
         return None
     except ValueError as error:
         if _PassCache.__name__ in str(error):
             raise model.refusal("it needs a cache class of its own") from error
-        raise
-    except (AttributeError, TypeError) as error:  # Python names the type that was used as what it is not.
-        if MaskDescription.__name__ in str(error):
-            raise model.refusal("it computes with its attention mask") from error
-        if _NoLength.__name__ in str(error):
-            raise model.refusal(_USES_LENGTH) from error
         raise
     if cache.next_layer is not None:
         raise model.refusal(f"layer {cache.next_layer} does not attend through its cache")
@@ -112,6 +108,19 @@ def forward(
 
 def is_image_pass() -> bool:
     return _current.get().is_image
+
+
+@contextlib.contextmanager
+def refusing_misuse(model: Model) -> Iterator[None]:
+    """Explains the error of a model that takes one of our stand-ins for a tensor or a number."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:  # Python names the type that was used as what it is not.
+        if MaskDescription.__name__ in str(error):
+            raise model.refusal("it computes with its attention mask") from error
+        if _NoLength.__name__ in str(error):
+            raise model.refusal(_USES_LENGTH) from error
+        raise
 
 
 def run_model(model: Model, attention: str, function: Callable[[], Any]) -> Any:
@@ -221,7 +230,7 @@ class _PassCache(transformers.Cache):  # type: ignore[misc]
             raise model.refusal(f"layer {call.layer} has q, k and v of {q.dtype}, {k.dtype} and {v.dtype}")
         if self.attention_dtype not in (None, q.dtype):
             raise model.refusal(f"layer {call.layer} attends in {q.dtype}, expected {self.attention_dtype}")
-        out = self._attend(call, _as_rows(q), _as_rows(k), _as_rows(v), **options)
+        out = self._attend(call, as_rows(q), as_rows(k), as_rows(v), **options)
         if self._pending is not None:
             self._stored.append((weakref.ref(self._pending[0]), weakref.ref(self._pending[1])))
             self._pending = None
@@ -240,7 +249,7 @@ class _PassCache(transformers.Cache):  # type: ignore[misc]
                 return Call(layer, True, mask, None)
             expansion = getattr(module, "kv_b_proj", None)
             if expansion is not None and keys.shape == (self._batch, 1, self._tokens, model.latent_rank):
-                return Call(layer, True, mask, Latent(_as_rows(keys), _as_rows(values), expansion))
+                return Call(layer, True, mask, Latent(as_rows(keys), as_rows(values), expansion))
         else:
             for source, (stored_k, stored_v) in zip(model.key_layers, self._stored, strict=False):
                 if stored_k() is k and stored_v() is v:
@@ -251,7 +260,7 @@ class _PassCache(transformers.Cache):  # type: ignore[misc]
         raise model.refusal(f"{name} attends to other keys and values than those that it caches")
 
 
-def _as_rows(states: torch.Tensor) -> torch.Tensor:
+def as_rows(states: torch.Tensor) -> torch.Tensor:
     rows = states.transpose(1, 2).flatten(0, 1)
     return rows if rows.stride(-1) == 1 else rows.contiguous()
 
@@ -280,6 +289,30 @@ def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tenso
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
+def checked_mask(
+    model: Model,
+    mask: object,
+    *,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> MaskDescription:
+    """Refuses any argument of an attention function that asks for more than its mask says."""
+    refusal = model.refusal
+    if not isinstance(mask, MaskDescription) or not mask.is_supported or is_causal is False:
+        raise refusal("its attention mask is neither causal nor a causal window or chunk")
+    # Eager attention follows the mask, and some models give their window to nothing else.
+    if sliding_window is not None and sliding_window != mask.window:
+        raise refusal(f"a layer has sliding_window {sliding_window}, but its mask has {mask.window}")
+    if dropout:
+        raise refusal("it applies attention dropout; call model.eval()")
+    for name, given in others.items():
+        if given is not None and given is not False and name not in _IGNORED:
+            raise refusal(f"its attention takes {name}")
+    return mask
+
+
 def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -288,11 +321,8 @@ def _attention(
     attention_mask: object = None,
     *,
     scaling: float | None = None,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     if torch.compiler.is_dynamo_compiling() and isinstance(attention_mask, MaskDescription):
@@ -306,19 +336,9 @@ def _attention(
         raise RuntimeError(
             f"the attention implementation {ATTENTION_NAME!r} runs only inside a call of cascadekv.hf"
         )
-    refusal, mask = cache.model.refusal, attention_mask
-    if not isinstance(mask, MaskDescription) or not mask.is_supported or is_causal is False:
-        raise refusal("its attention mask is neither causal nor a causal window or chunk")
+    mask = checked_mask(cache.model, attention_mask, **others)
     if not (mask.is_causal or cache.is_image):
-        raise refusal("its attention to text is bidirectional")
-    # Eager attention follows the mask, and some models give their window to nothing else.
-    if sliding_window is not None and sliding_window != mask.window:
-        raise refusal(f"a layer has sliding_window {sliding_window}, but its mask has {mask.window}")
-    if dropout:
-        raise refusal("it applies attention dropout; call model.eval()")
-    for name, given in others.items():
-        if given is not None and given is not False and name not in _IGNORED:
-            raise refusal(f"its attention takes {name}")
+        raise cache.model.refusal("its attention to text is bidirectional")
     sinks = None if s_aux is None else s_aux.detach()
     return cache.attend(module, query, key, value, mask, scale=scaling, softcap=softcap, sinks=sinks), None
 

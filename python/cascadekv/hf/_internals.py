@@ -6,14 +6,18 @@ That of `abandon_capture` is in `test_hf_graphs.py`.
 import contextlib
 import contextvars
 import copy
+import functools
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch._dynamo import eval_frame, exc
 from transformers import cache_utils
+
+from ._patches import foreign_forward, unpatch_forward
 
 Result = TypeVar("Result")
 
@@ -24,6 +28,7 @@ COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 _attention = contextvars.ContextVar[tuple[Any, str] | None]("cascadekv.hf attention", default=None)
 _stock_property = transformers.PreTrainedConfig._attn_implementation
 _stance_lock = threading.RLock()
+_checkpoint_locks = weakref.WeakKeyDictionary[torch.nn.Module, Any]()
 _abandoned_graphs: list[torch.cuda.CUDAGraph] = []
 
 
@@ -58,7 +63,49 @@ def copy_modules(module: torch.nn.Module) -> Any:
     twin = object.__new__(type(module))
     children = {name: None if one is None else copy_modules(one) for name, one in module._modules.items()}
     vars(twin).update(vars(module), _modules=children)
+    unpatch_forward(twin)  # It is bound to the original.
     return twin
+
+
+def with_module_replaced(module: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module) -> Any:
+    """Copies only the modules that hold `old`, at any depth."""
+    if module is old:
+        return new
+    twin = object.__new__(type(module))
+    children = {
+        name: with_module_replaced(one, old, new) if one is not None and old in one.modules() else one
+        for name, one in module._modules.items()
+    }
+    vars(twin).update(vars(module), _modules=children)
+    return twin
+
+
+@contextlib.contextmanager
+def recomputing_through(model: torch.nn.Module, run: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """What this thread checkpoints in the block is called as `run(function)`, also in the backward pass."""
+    thread = threading.get_ident()
+
+    def wrapped(
+        checkpoint: Callable[..., Any], function: Callable[..., Any], /, *inputs: Any, **options: Any
+    ) -> Any:
+        def repeat(*arguments: Any, **named: Any) -> Any:
+            return run(functools.partial(function, *arguments, **named))
+
+        return checkpoint(repeat if threading.get_ident() == thread else function, *inputs, **options)
+
+    # Those of transformers, and of torch's `checkpoint_wrapper`.
+    names = ("_gradient_checkpointing_func", "checkpoint_fn")
+    with _checkpoint_locks.setdefault(model, threading.RLock()):
+        found = [
+            (held, name, held[name]) for held in map(vars, model.modules()) for name in names if name in held
+        ]
+        try:
+            for held, name, checkpoint in found:
+                held[name] = functools.partial(wrapped, checkpoint)
+            yield
+        finally:
+            for held, name, checkpoint in found:
+                held[name] = checkpoint
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -94,7 +141,7 @@ def without_compile_wrapper(module: Any) -> Any:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """After `torch.compile(module)`, `module.compile()` or `module.forward = torch.compile(...)`."""
-    forward = vars(module).get("forward")
+    forward = foreign_forward(module)
     return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
 
 

@@ -15,6 +15,7 @@ from cascadekv.typing import DTypeLike, dtype_name
 
 from ._forward import Call, autocast_dtype, forward
 from ._model import Model
+from ._patches import foreign_forward
 from ._states import State, StateLayers, StatePart, zero_state
 
 PAGE_SIZE = 16
@@ -118,7 +119,7 @@ class Layout:
 def layout_of(model: Model) -> Layout:
     if model not in _layouts:
         # A replaced `forward` may turn autocast on, as accelerate's does. Only a layer can tell.
-        is_told = model.has_uniform_layers and "forward" not in vars(model.module)
+        is_told = model.has_uniform_layers and not foreign_forward(model.module)
         _layouts[model] = _configured_layout(model) if is_told else _observed_layout(model)
     return _layouts[model]
 

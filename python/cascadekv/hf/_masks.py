@@ -19,6 +19,13 @@ class MaskDescription:
         self.is_causal = is_causal
         self.is_supported = True
 
+    def __getitem__(self, index: Any) -> "MaskDescription":
+        """Some models cut their masks to the tokens that they keep, which may be all."""
+        parts = index if isinstance(index, tuple) else [index]
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise TypeError(f"{type(self).__name__} cannot be cut")
+        return self
+
 
 def describe_mask(
     *, mask_function: Callable[..., Any], q_length: int, config: Any, local_size: int | None = None, **_: Any

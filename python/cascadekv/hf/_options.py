@@ -1,5 +1,7 @@
 """The options of `model.generate`: which pass through, and which are refused."""
 
+import math
+import numbers
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -132,6 +134,16 @@ class Options:
         needed = _CACHE_CHOICES | {"prefill_chunk_size": None}
         is_set = {name for name in needed if self[name] is not None or name in self.given}
         return self.given | self.added | {name: needed[name] for name in is_set if self[name] != needed[name]}
+
+
+def real(call: str, name: str, value: Any, most: float) -> float:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{call}: {name} is {value!r}, expected a number")
+    if not (math.isfinite(value) and 0 <= float(value) <= most):
+        expected = "a finite number of at least 0" if most == math.inf else f"0 to {most}"
+        raise ValueError(f"{call}: {name} is {value}, expected {expected}")
+    return float(value)
 
 
 def integer(call: str, name: str, value: Any, least: int) -> int:

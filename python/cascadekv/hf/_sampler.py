@@ -1,7 +1,6 @@
 """`Sampler`: completions for many prompts, from a cache and CUDA graphs that last from call to call."""
 
 import math
-import numbers
 import os
 import sys
 import threading
@@ -27,7 +26,7 @@ from ._images import Images, processor_inputs
 from ._layout import layout_of
 from ._memory import Memory
 from ._model import Model
-from ._options import GREEDY, Options, integer
+from ._options import GREEDY, Options, integer, real
 from ._runner import Runner
 from ._store import Store
 from ._tokens import unpadded_rows
@@ -122,10 +121,10 @@ class Sampler:
             n=integer(_CALL, "n", n, 1),
             stop_tokens=frozenset(integer(_CALL, "an entry of stop_token_ids", stop, 0) for stop in stops),
             distribution=Distribution(
-                temperature=_real("temperature", temperature, math.inf),
+                temperature=real(_CALL, "temperature", temperature, math.inf),
                 top_k=None if top_k is None else integer(_CALL, "top_k", top_k, 1),
-                top_p=None if top_p is None else _real("top_p", top_p, 1),
-                min_p=None if min_p is None else _real("min_p", min_p, 1),
+                top_p=None if top_p is None else real(_CALL, "top_p", top_p, 1),
+                min_p=None if min_p is None else real(_CALL, "min_p", min_p, 1),
                 generator=None if seed is None else _generator(model.device, seed),
             ),
         )
@@ -251,13 +250,3 @@ def _as_list(values: Any, repeats: int = 1) -> list[Any]:
 
 def _generator(device: torch.device, seed: Any) -> torch.Generator:
     return torch.Generator(device).manual_seed(integer(_CALL, "seed", seed, 0) % 2**64)
-
-
-def _real(name: str, value: Any, most: float) -> float:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{_CALL}: {name} is {value!r}, expected a number")
-    if not (math.isfinite(value) and 0 <= float(value) <= most):
-        expected = "a finite number of at least 0" if most == math.inf else f"0 to {most}"
-        raise ValueError(f"{_CALL}: {name} is {value}, expected {expected}")
-    return float(value)

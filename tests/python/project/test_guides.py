@@ -56,6 +56,14 @@ def test_the_api_page(tmp_path):
     assert (page.pool[:, [2, 3], [8, 3]] == 1).all()
 
 
+def test_the_training_guide(tmp_path):
+    models = pytest.importorskip("support.models")
+    model, group = models.build("llama"), {"completions": [[1, 2], [3]], "advantages": [1, -1]}
+    page = run_page("training.md", tmp_path, model=model, prompt_ids=models.tokens(20, 0), **group)
+    assert all(parameter.grad.any() for parameter in model.parameters())
+    assert page.tokens[page.v.grad.flatten(1).any(1)].tolist() == [5, 6, 1]
+
+
 def test_the_generation_guide(tmp_path):
     models = pytest.importorskip("support.models")
     prompts = {"input_ids": models.tokens(20, 0)[None], "document_ids": models.tokens(40, 1)}

@@ -13,14 +13,9 @@ from cascadekv import PerformanceWarning, hf
 from support import models
 from support.machine import needs_model
 from support.models import forest, left_padded, tokens
+from support.training import count_tokens
 
 pytestmark = [pytest.mark.default_kernels, pytest.mark.filterwarnings("error:.*runs without cascadekv")]
-
-
-def count_tokens(model):
-    sizes = []
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()))
-    return sizes
 
 
 class Recorder(list):

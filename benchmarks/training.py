@@ -1,0 +1,186 @@
+"""Times the forward and backward pass of attention, and whole training steps, beside stock recipes."""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cascadekv
+import torch
+from cascadekv import hf
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from .generation.trial import load
+
+Step = Callable[[], object]
+
+
+class Groups(NamedTuple):
+    prompts: int
+    prompt_tokens: int
+    samples: int
+    new_tokens: int
+
+    def tree(self) -> cascadekv.Tree:
+        places = list(range(1 + self.samples)) * self.prompts
+        lengths = [self.new_tokens if place else self.prompt_tokens for place in places]
+        return cascadekv.Tree(lengths, [node - place if place else -1 for node, place in enumerate(places)])
+
+
+class Setup(NamedTuple):
+    dtype: str
+    heads: tuple[int, int, int]
+    cells: dict[str, Groups]
+    model: str
+    step: Groups
+
+
+SETUPS = {
+    "cuda": Setup(
+        "bfloat16",
+        (32, 8, 128),
+        {
+            "grpo-8x(1k+8x1k)": Groups(8, 1024, 8, 1024),
+            "grpo-2x(8k+16x512)": Groups(2, 8192, 16, 512),
+            "grpo-1x(16k+16x2k)": Groups(1, 16384, 16, 2048),
+            "dpo-16x(2k+2x256)": Groups(16, 2048, 2, 256),
+            "causal-8k": Groups(1, 8192, 0, 0),
+        },
+        "qwen-1.5b-shape",
+        Groups(2, 4096, 8, 512),
+    ),
+    "cpu": Setup(
+        "float32",
+        (9, 3, 64),
+        {
+            "grpo-1x(1k+8x128)": Groups(1, 1024, 8, 128),
+            "dpo-2x(1k+2x128)": Groups(2, 1024, 2, 128),
+            "causal-2k": Groups(1, 2048, 0, 0),
+        },
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        Groups(1, 255, 8, 24),
+    ),
+}
+
+
+def attention_steps(groups: Groups, heads: tuple[int, int, int], dtype: str, device: str) -> dict[str, Step]:
+    """`copies` repeats the prompt for each sample. `flex` has no backward pass on the CPU."""
+    q_heads, kv_heads, dim = heads
+
+    def both_passes(attend: Callable[..., Any], shape: Callable[[int], tuple[int, ...]]) -> Step:
+        inputs = [
+            torch.randn(*shape(count), dim, dtype=getattr(torch, dtype), device=device, requires_grad=True)
+            for count in (q_heads, kv_heads, kv_heads)
+        ]
+        upstream = torch.randn_like(inputs[0])
+        return lambda: torch.autograd.grad(attend(*inputs), inputs, upstream)
+
+    tree, rows = groups.tree(), groups.prompts * max(1, groups.samples)
+    tokens = len(tree.positions)
+    steps = {
+        "cascadekv": both_passes(
+            lambda q, k, v: cascadekv.tree_attention(q, k, v, tree), lambda count: (tokens, count)
+        )
+    }
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    steps["copies"] = both_passes(
+        lambda q, k, v: sdpa(q, k, v, is_causal=True, enable_gqa=True),
+        lambda count: (rows, count, groups.prompt_tokens + groups.new_tokens),
+    )
+    if device != "cpu":
+        lengths, parents = (torch.from_numpy(one).long().to(device) for one in (tree.lengths, tree.parents))
+        node = torch.repeat_interleave(lengths)
+
+        def sees(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+            return (key <= query) & ((node[key] == node[query]) | (node[key] == parents[node[query]]))
+
+        mask = torch.compile(create_block_mask)(sees, None, None, tokens, tokens, device)
+        flex = torch.compile(flex_attention, dynamic=False)
+        steps["flex"] = both_passes(
+            lambda q, k, v: flex(q, k, v, block_mask=mask, enable_gqa=True), lambda count: (1, count, tokens)
+        )
+    return steps
+
+
+def model_steps(model: Any, groups: Groups) -> dict[str, Step]:
+    """The loss of the completions, and its backward pass."""
+    vocabulary, new = model.config.vocab_size, groups.new_tokens
+    prompts = torch.randint(vocabulary, (groups.prompts, groups.prompt_tokens)).repeat_interleave(
+        groups.samples, 0
+    )
+    completions = torch.randint(vocabulary, (len(prompts), new))
+    ids = torch.cat([prompts, completions], 1).to(model.device)
+    enabled = hf.enable(copy.deepcopy(model, {id(one): one for one in model.parameters()}))
+
+    def padded(which: Any) -> Any:
+        logits = which(input_ids=ids, logits_to_keep=new + 1, use_cache=False).logits[:, :-1]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, -new:].flatten())
+
+    def step(loss: Callable[[], Any]) -> Step:
+        return lambda: torch.autograd.grad(loss(), list(model.parameters()))
+
+    return {
+        "hf.logprobs": step(lambda: -torch.cat(hf.logprobs(model, prompts, completions)).mean()),
+        "hf.enable": step(lambda: padded(enabled)),
+        "stock": step(lambda: padded(model)),
+    }
+
+
+def median_seconds(steps: dict[str, Step], device: str, rounds: int) -> dict[str, float]:
+    """The steps take turns, after a round that is not counted."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(1 + rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            step()
+            torch.get_device_module(device).synchronize()
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def print_table(title: str, rows: dict[str, dict[str, float]], factor: float) -> None:
+    columns = list(next(iter(rows.values())))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|" + "--:|" * len(columns))
+    for name, row in rows.items():
+        print(f"| {name} | {' | '.join(f'{factor * value:.3g}' for value in row.values())} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
+    parser.add_argument("--device", choices=SETUPS, default="cuda")
+    parser.add_argument("--parts", nargs="+", choices=["attention", "step"], default=["attention", "step"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--checkpointing", action="store_true", help="in the whole step")
+    arguments = parser.parse_args()
+    device, setup = arguments.device, SETUPS[arguments.device]
+    print(f"{setup.dtype}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    if "attention" in arguments.parts:
+        cells = {
+            name: median_seconds(
+                attention_steps(groups, setup.heads, setup.dtype, device), device, arguments.rounds
+            )
+            for name, groups in setup.cells.items()
+        }
+        print_table("attention, ms", cells, 1e3)
+    if "step" in arguments.parts:
+        model = load(setup.model, setup.dtype, device).train()
+        if arguments.checkpointing:
+            model.gradient_checkpointing_enable()
+        steps = model_steps(model, setup.step)
+        print_table("step, s", {setup.model: median_seconds(steps, device, arguments.rounds)}, 1)
+        if device == "cuda":
+            print_table(
+                "peak, GB", {setup.model: {name: _peak_bytes(step) for name, step in steps.items()}}, 1e-9
+            )
+
+
+def _peak_bytes(step: Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated()
+
+
+if __name__ == "__main__":
+    main()
