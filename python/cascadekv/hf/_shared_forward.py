@@ -37,7 +37,12 @@ _targets = contextvars.ContextVar[torch.Tensor | None]("cascadekv.hf targets", d
 
 
 def install(model: Model) -> None:
-    if _OWNER not in vars(backbone := backbone_of(model)):
+    try:
+        backbone = backbone_of(model)
+    except ValueError as error:  # Its `generate` may share all the same.
+        warn_once(_CALL, model.module, "cascadekv", str(error).removeprefix(f"{model.call}: "))
+        return
+    if _OWNER not in vars(backbone):
         vars(backbone)[_OWNER] = [model.module]
         patch_forward(backbone, _backbone_forward)
         patch_forward(model.module, _model_forward)
