@@ -91,19 +91,13 @@ def _canonical(dtype: DTypeLike) -> str:
     return dtype_name(getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype)
 
 
-def check_value_dim(call: str, key_dim: int, value_dim: int) -> None:
-    if value_dim != key_dim:
-        raise NotImplementedError(
-            f"{call}: values of dim {value_dim} with keys of dim {key_dim} are not supported"
-        )
-
-
 class Heads(NamedTuple):
     """The shapes and dtypes that a wrapper plans for."""
 
     q_heads: int
     kv_heads: int
     head_dim: int
+    v_head_dim: int
     dtypes: DTypes
 
 
@@ -115,15 +109,13 @@ def read_heads(
     dtypes: DTypes,
     head_dim_vo: int | None = None,
 ) -> Heads:
-    heads = Heads(
+    return Heads(
         integer(call, "num_qo_heads", num_qo_heads, 1),
         integer(call, "num_kv_heads", num_kv_heads, 1),
         integer(call, "head_dim", head_dim, 1),
+        integer(call, "head_dim_vo", head_dim if head_dim_vo is None else head_dim_vo, 1),
         dtypes,
     )
-    if head_dim_vo is not None:
-        check_value_dim(call, heads.head_dim, integer(call, "head_dim_vo", head_dim_vo))
-    return heads
 
 
 def split_cache(call: str, cache: PagedCache, layout: Layout) -> tuple[Tensor, Tensor]:

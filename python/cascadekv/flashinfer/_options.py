@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cascadekv import State, attention
 from cascadekv.typing import DTypeLike, Scale
 
-from ._arguments import check_tensors, check_value_dim, choice, integer, read_dtypes, read_layout, real
+from ._alibi import shift_lse, slopes_for
+from ._arguments import check_tensors, choice, integer, read_dtypes, read_layout, real
 from ._masks import read_mask
 
-#: For each `pos_encoding_mode` that is not supported, what to do instead.
-_ENCODINGS = {"NONE": None, "ROPE_LLAMA": "rotate q and k first", "ALIBI": "use cascadekv's additive mask"}
+#: Whether each `pos_encoding_mode` has ALiBi, or None if it is not supported.
+_ENCODINGS = {"NONE": False, "ROPE_LLAMA": None, "ALIBI": True}
 _LONGER_THAN_ANY_REQUEST = 2**31 - 1
 
 
@@ -25,6 +27,7 @@ class Options(NamedTuple):
     window: int | None = None
     scale: float | None = None
     softcap: float | None = None
+    has_alibi: bool = False
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
@@ -37,6 +40,7 @@ class Options(NamedTuple):
             "window_left": self.window not in (None, other.window),
             "sm_scale": self.scale is not None and not is_same_scale,
             "logits_soft_cap": self.softcap not in (None, other.softcap),
+            "pos_encoding_mode": self.has_alibi and not other.has_alibi,
         }
         return [name for name, is_changed in changes.items() if is_changed]
 
@@ -49,16 +53,19 @@ def read_options(
     sm_scale: float | None,
     causal: bool = False,
 ) -> Options:
-    if remedy := choice(call, "pos_encoding_mode", pos_encoding_mode, _ENCODINGS):
+    if (has_alibi := choice(call, "pos_encoding_mode", pos_encoding_mode, _ENCODINGS)) is None:
         raise NotImplementedError(
-            f"{call}: pos_encoding_mode={pos_encoding_mode!r} is not supported; {remedy}"
+            f"{call}: pos_encoding_mode={pos_encoding_mode!r} is not supported; rotate q and k first"
         )
     cap = real(call, "logits_soft_cap", logits_soft_cap)
+    if has_alibi and cap is not None and cap > 0:  # FlashInfer caps after the bias, and scales twice.
+        raise NotImplementedError(f"{call}: ALIBI with a logits_soft_cap is not supported")
     return Options(
         causal=bool(causal),
         window=read_window(call, window_left),
         scale=real(call, "sm_scale", sm_scale),
         softcap=None if cap is None or cap <= 0 else cap,
+        has_alibi=has_alibi,
     )
 
 
@@ -99,6 +106,8 @@ def attend(
         logit_factor *= _number(call, "k_scale", scales.k)
         out_factor = _output_factor(call, scales.v)
     scale = options.scale if logit_factor == 1 else logit_factor * options.scale_for(q.shape[-1])
+    if options.has_alibi:
+        run_options["alibi_slopes"] = slopes_for(q.shape[-2], q.device)
     result = function(q, k, v, scale=scale, softcap=options.softcap, **run_options)
     if out_factor is not None:
         (result.out if isinstance(result, State) else result).mul_(out_factor)
@@ -123,11 +132,10 @@ def attend_dense(
     check_tensors(call, q=q, k=k, v=v)
     if not q.ndim == k.ndim == v.ndim == 3:
         raise ValueError(f"{call}: q, k and v have {q.ndim}, {k.ndim} and {v.ndim} axes, expected 3 each")
-    check_value_dim(call, k.shape[2], v.shape[2])
     dtypes, layout = read_dtypes(call, q.dtype, k.dtype, out_dtype), read_layout(call, kv_layout)
     keys = k.shape[0 if layout == "NHD" else 1]
     mask = read_mask(call, custom_mask, packed_custom_mask, [len(q)], [keys])
-    return attend(
+    result = attend(
         call,
         attention,
         q,
@@ -143,6 +151,9 @@ def attend_dense(
         return_lse=return_lse,
         lse_base="2",
     )
+    if options.has_alibi and return_lse:
+        shift_lse(result.lse, np.array([keys]), np.array([len(q)]), "2")
+    return result
 
 
 def _number(call: str, name: str, scale: Scale | None) -> float:

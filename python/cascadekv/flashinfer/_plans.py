@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cascadekv import Capacity, Level, PageTable, Plan, plan
+from cascadekv import Capacity, Level, PageTable, Plan, Ragged, plan
 
 from ._arguments import Heads
 from ._options import Options
@@ -30,7 +30,7 @@ class _Key(NamedTuple):
 class Step(NamedTuple):
     """What one call of a wrapper's `plan` asks for."""
 
-    table: PageTable | list[Level]
+    table: PageTable | Ragged | list[Level]
     q_lens: HostIntegers
     heads: Heads
     options: Options
@@ -97,6 +97,7 @@ class Plans:
                 q_heads=key.heads.q_heads,
                 kv_heads=key.heads.kv_heads,
                 head_dim=key.heads.head_dim,
+                v_head_dim=key.heads.v_head_dim,
                 dtype=key.heads.dtypes.q,
                 kv_dtype=key.heads.dtypes.kv,
                 device=self._device,

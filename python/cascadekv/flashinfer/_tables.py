@@ -15,7 +15,7 @@ from ._arguments import check_tensors, integer
 HostIntegers: TypeAlias = NDArray[np.integer[Any]]
 
 
-def _host_copy(call: str, name: str, values: Integers) -> HostIntegers:
+def host_copy(call: str, name: str, values: Integers) -> HostIntegers:
     array = np.array(values.numpy(force=True) if isinstance(values, Tensor) else values)
     if array.size == 0:
         return array.astype(np.int32)
@@ -39,8 +39,8 @@ class Pages(NamedTuple):
 def read_pages(
     call: str, indptr: Integers, indices: Integers, last_page_len: Integers, page_size: int
 ) -> Pages:
-    indptr, indices = _host_copy(call, "indptr", indptr), _host_copy(call, "indices", indices)
-    last_page_len = _host_copy(call, "last_page_len", last_page_len)
+    indptr, indices = host_copy(call, "indptr", indptr), host_copy(call, "indices", indices)
+    last_page_len = host_copy(call, "last_page_len", last_page_len)
     page_size = integer(call, "page_size", page_size, 1)
     try:
         lengths = PageTable.from_last_page_len(indptr, indices, last_page_len, page_size).lengths
@@ -50,15 +50,19 @@ def read_pages(
 
 
 def read_q_lens(call: str, qo_indptr: Integers, requests: int) -> HostIntegers:
-    bounds = _host_copy(call, "qo_indptr", qo_indptr).astype(np.int64)
+    return read_counts(call, "qo_indptr", qo_indptr, requests)
+
+
+def read_counts(call: str, name: str, indptr: Integers, requests: int) -> HostIntegers:
+    bounds = host_copy(call, name, indptr).astype(np.int64)
     if bounds.shape != (requests + 1,) or bounds[0] != 0 or (np.diff(bounds) < 0).any():
-        raise ValueError(f"{call}: qo_indptr is {bounds}, expected {requests + 1} entries that rise from 0")
+        raise ValueError(f"{call}: {name} is {bounds}, expected {requests + 1} entries that rise from 0")
     return np.diff(bounds)
 
 
 def check_redundant(call: str, name: str, given: Integers | None, known: HostIntegers) -> None:
     """For an argument that repeats the indptr arrays. FlashInfer's back ends disagree on which one wins."""
-    if given is not None and not np.array_equal(_host_copy(call, name, given).ravel(), known):
+    if given is not None and not np.array_equal(host_copy(call, name, given).ravel(), known):
         raise NotImplementedError(
             f"{call}: {name} that differ from what the indptr arrays say are not supported"
         )
@@ -67,7 +71,7 @@ def check_redundant(call: str, name: str, given: Integers | None, known: HostInt
 def check_block_tables(call: str, block_tables: Integers | None, pages: Pages) -> None:
     if block_tables is None:
         return
-    blocks, counts = _host_copy(call, "block_tables", block_tables), np.diff(pages.indptr)
+    blocks, counts = host_copy(call, "block_tables", block_tables), np.diff(pages.indptr)
     if blocks.ndim != 2 or len(blocks) < len(counts):
         raise ValueError(
             f"{call}: block_tables has shape {list(blocks.shape)}, expected [{len(counts)}, max_pages]"

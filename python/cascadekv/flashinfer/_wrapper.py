@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cascadekv import Description, State
+from cascadekv import Description, Ragged, State
 
+from ._alibi import shift_lse, slopes_for
 from ._arguments import Heads, PagedCache, check_tensors, choice, integer, read_layout, refuse, split_cache
 from ._options import UNSCALED, Options, Scales, attend, read_window
 from ._plans import Plans, Step
@@ -51,7 +53,7 @@ class Wrapper:
             raise ValueError(f"{call}: nothing is planned; call plan or begin_forward first")
         return self._step
 
-    def _allocate(self, q: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    def _allocate(self, q: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return q.new_zeros(shape, dtype=dtype) if self._zeroes_output else q.new_empty(shape, dtype=dtype)
 
     def _attend(
@@ -69,10 +71,10 @@ class Wrapper:
     ) -> Any:
         """Either of `out` and `lse` may be given without the other."""
         check_tensors(call, q=q)
-        k, v = split_cache(call, cache, self._layout)
+        k, v = cache if isinstance(step.table, Ragged) else split_cache(call, cache, self._layout)
         out_dtype = getattr(torch, step.heads.dtypes.out)
         if out is None:
-            out = self._allocate(q, q.shape, out_dtype)
+            out = self._allocate(q, (*q.shape[:-1], step.heads.v_head_dim), out_dtype)
         else:
             check_tensors(call, out=out)
             if out.dtype not in (out_dtype, torch.float32):
@@ -117,24 +119,27 @@ class BatchWrapper(Wrapper):
     def _new_step(
         self,
         call: str,
-        pages: Pages,
+        keys: Pages | Ragged,
         q_lens: HostIntegers,
         heads: Heads,
         options: Options,
         *,
         seq_lens: Tensor | None,
-        block_tables: Tensor | None,
+        block_tables: Tensor | None = None,
         fixed_split_size: int | None,
         disable_split_kv: bool,
         has_sinks: bool | None,
     ) -> Step:
-        check_redundant(call, "seq_lens", seq_lens, pages.lengths)
-        check_block_tables(call, block_tables, pages)
+        check_redundant(call, "seq_lens", seq_lens, np.asarray(keys.lengths))
+        if isinstance(keys, Pages):
+            check_block_tables(call, block_tables, keys)
+        if options.has_alibi:
+            slopes_for(heads.q_heads, self.device)  # Uploads them now, which a CUDA graph could not.
         # Programs fix or disable split-KV to get batch invariance.
         is_fixed = fixed_split_size is not None and integer(call, "fixed_split_size", fixed_split_size) >= 0
         batch_invariant = self._batch_invariant or is_fixed or bool(disable_split_kv)
         return Step(
-            pages.table(),
+            keys.table() if isinstance(keys, Pages) else keys,
             q_lens,
             heads,
             options,
@@ -191,6 +196,14 @@ class BatchWrapper(Wrapper):
             )
         if window_left is not None:
             step = step.with_options(step.options._replace(window=read_window(call, window_left)))
+        base, has_lse = (
+            choice(call, "lse_base", lse_base, {"log2": "2", "ln": "e"}),
+            return_lse or lse is not None,
+        )
+        if step.options.has_alibi and (sinks is not None or (has_lse and self._buffers)):
+            raise NotImplementedError(
+                f"{call}: ALIBI with sinks, or with an LSE under use_cuda_graph, is not supported"
+            )
         result = self._attend(
             call,
             step,
@@ -200,9 +213,12 @@ class BatchWrapper(Wrapper):
             out=out,
             lse=lse,
             return_lse=return_lse,
-            lse_base=choice(call, "lse_base", lse_base, {"log2": "2", "ln": "e"}),
+            lse_base=base,
             sinks=sinks,
         )
+        if step.options.has_alibi and has_lse:
+            assert not isinstance(step.table, list)
+            shift_lse(result[1] if lse is None else lse, np.asarray(step.table.lengths), step.q_lens, base)
         if self._buffers and _is_capturing(q):
             self._captured = self._step
         return result

@@ -116,6 +116,8 @@ class MultiLevelCascadeAttentionWrapper(_MergingWrapper):
             call, num_qo_heads, num_kv_heads, head_dim, read_dtypes(call, q_data_type, kv_data_type)
         )
         options = read_options(call, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, causal)
+        if options.has_alibi:  # FlashInfer would number the keys of each level from 0.
+            raise NotImplementedError(f"{call}: ALIBI over several levels is not supported")
         given = self._by_level(
             call,
             qo_indptr_arr=qo_indptr_arr,

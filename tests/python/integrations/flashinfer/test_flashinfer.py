@@ -45,15 +45,6 @@ each_scoring = pytest.mark.parametrize(("options", "meaning"), [PLAIN, EDITED], 
 each_layout = pytest.mark.parametrize("layout", ["NHD", "HND"])
 
 
-@pytest.fixture(params=["ours", "real"])
-def fi(request, device):
-    if request.param == "ours":
-        return ours
-    if device != "cuda":
-        pytest.skip("FlashInfer needs CUDA")
-    return pytest.importorskip("flashinfer")
-
-
 def test_merges(data, fi):
     a, b = data.state(7, 8, 128), data.state(7, 8, 128)
     expected = expect_pair(a, b, torch.float16, **BASE_2)
@@ -265,7 +256,7 @@ def test_signatures_are_those_of_flashinfer():
     real = pytest.importorskip("flashinfer")
     if real.__version__ != "0.7.8":
         pytest.skip(f"the signatures are those of FlashInfer 0.7.8, not {real.__version__}")
-    for name in ours.__all__:
+    for name in set(ours.__all__) - {"MLAPlanMetadata"}:  # Its source has no `__init__`.
         mine, theirs = getattr(ours, name), getattr(real, name)
         if inspect.isfunction(mine):
             assert parameters(mine) == parameters(theirs), name

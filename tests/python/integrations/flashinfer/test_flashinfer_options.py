@@ -191,13 +191,12 @@ ONES = torch.ones(4, dtype=torch.int32)
     ("planned", "options", "words"),
     [
         (decoder, {"pos_encoding_mode": "ROPE_LLAMA"}, "ROPE_LLAMA"),
-        (prefiller, {"pos_encoding_mode": "ALIBI"}, "ALIBI"),
+        (prefiller, {"pos_encoding_mode": "ALIBI", "logits_soft_cap": 3}, "ALIBI with a logits_soft_cap"),
         (decoder, {"window_right": -1}, "window_right"),
         (decoder, {"use_token_head_sf": True}, "use_token_head_sf"),
         (decoder, {"data_type": torch.float8_e5m2}, "K and V of float8_e5m2"),
         (prefiller, {"q_data_type": torch.float8_e4m3fn}, "q of float8_e4m3fn"),
         (prefiller, {"o_data_type": "bfloat16"}, "an output of bfloat16"),
-        (prefiller, {"head_dim_vo": 64}, "values of dim 64"),
         (prefiller, {"prefix_len_ptr": ONES}, "prefix_len_ptr"),
         (decoder, {"seq_lens": ONES}, "seq_lens"),
         (prefiller, {"seq_lens_q": 2 * ONES}, "seq_lens_q"),
@@ -224,8 +223,8 @@ def test_refused_calls_leave_the_step(data, planned):
             wrapper.run(batch.q, cache, **options)
     with pytest.raises(NotImplementedError, match="args"):
         wrapper.run(batch.q, cache, 1.0)
-    with pytest.raises(NotImplementedError, match="ALIBI"):
-        wrapper.forward(batch.q, cache, pos_encoding_mode="ALIBI", sm_scale=1.0)
+    with pytest.raises(NotImplementedError, match="ROPE_LLAMA"):
+        wrapper.forward(batch.q, cache, pos_encoding_mode="ROPE_LLAMA", sm_scale=1.0)
     with pytest.raises(ValueError, match=r"the paged cache has shape \[40, 16, 2, 128\]"):
         wrapper.run(batch.q, cache[:, 0])
     with pytest.raises(TypeError, match="q is a ndarray, expected a torch tensor"):
