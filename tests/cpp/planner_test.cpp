@@ -184,6 +184,8 @@ TEST_P(Planner, NoOptionLiftsTheLimitOnAnItemsKeys) {
     if (random.chance(0.05)) scenario.options.num_splits = 100;
     if (random.chance(0.6)) scenario.options.capacity = capacity_of(scenario);
     MachineModel machine = GetParam().model;
+    machine.invariant_tile_rows = machine.widest_tile();
+    machine.invariant_request_rows = random.pick({0, machine.widest_tile() / 4, machine.widest_tile()});
     if (random.chance(0.8)) machine.max_item_keys = std::max(machine.key_step, random.between(20, 300));
     expect_sound(scenario, heads, machine);
   });

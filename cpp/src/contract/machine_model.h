@@ -34,6 +34,10 @@ struct MachineModel {
   int32_t pieces_per_worker = 4;  ///< Split-KV cuts one worker's share of the work into at most this many.
   /// The most keys that a kernel can accumulate within the accuracy bound. No work item has more.
   int32_t max_item_keys = kMaxCount;
+  /// A batch-invariant plan stacks requests of up to `invariant_request_rows` rows into tiles of up to
+  /// `invariant_tile_rows`. The kernels must give such a row the same bits in any of those tiles.
+  int32_t invariant_request_rows = 0;
+  int32_t invariant_tile_rows = 0;
 
   [[nodiscard]] int32_t widest_tile() const { return tiles.back().rows; }
   [[nodiscard]] const TileClass& tile_for(int32_t rows) const {

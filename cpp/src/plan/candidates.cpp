@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "plan/cells.h"
+
 namespace cascadekv::planner {
 namespace {
 
@@ -102,9 +104,10 @@ Candidate best_candidate(const Forest& forest, Share share, std::optional<int64_
 }
 
 Candidate invariant_candidate(const Forest& forest, std::optional<int64_t> num_splits, const Costs& costs) {
-  Tiling tiling = make_tiles(forest, keep_all(forest), costs, Share::off);
+  Tiling tiling =
+      num_splits ? make_tiles(forest, keep_all(forest), costs, Share::off) : tile_cells(forest, costs);
   Splitting splitting = num_splits ? split_tiles(tiling, forest.requests.rows, costs, num_splits)
-                                   : split_invariantly(tiling, forest, costs);
+                                   : keep_tiles_whole(tiling, costs);
   return {std::move(tiling), std::move(splitting)};
 }
 

@@ -18,7 +18,7 @@ struct Candidate {
 Candidate best_candidate(const Forest& forest, Share share, std::optional<int64_t> num_splits,
                          const Costs& costs);
 
-/// The candidate of a batch-invariant plan. The forest must share nothing.
+/// The candidate of a batch-invariant plan. With num_splits, the forest must share nothing.
 Candidate invariant_candidate(const Forest& forest, std::optional<int64_t> num_splits, const Costs& costs);
 
 }  // namespace cascadekv::planner

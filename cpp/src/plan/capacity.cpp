@@ -4,6 +4,7 @@
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
+#include "plan/cells.h"
 #include "plan/splitting.h"
 
 namespace cascadekv::planner {
@@ -65,9 +66,10 @@ double states_for(const Bounds& bounds, const PlanOptions& options, const Costs&
            std::clamp<double>(static_cast<double>(*options.num_splits), 1, bounds.request_tokens + 1);
   }
   if (options.batch_invariant) {
-    // Beside its whole pieces, a row has the last one of each level and the one in which its window starts.
+    // Beside its whole cells, a row has the last one of each level and the one in which its window starts.
     return level_rows + bounds.rows +
-           std::min(kMaxInvariantPieces * bounds.rows, bounds.tokens / kInvariantKeysPerQuery);
+           std::min(most_cells(static_cast<int32_t>(bounds.request_tokens)) * bounds.rows,
+                    bounds.tokens / kCellKeysPerQuery);
   }
   const double unsplit =
       std::max(kStatesPerRow * bounds.rows, level_rows) + kStatesPerRequest * bounds.requests;
@@ -80,7 +82,7 @@ double states_for(const Bounds& bounds, const PlanOptions& options, const Costs&
 double states_for_long_requests(const Bounds& bounds, const Costs& costs) {
   if (costs.machine().max_item_keys == kMaxCount) return 0;
   const double aligned_tokens = bounds.request_tokens + bounds.levels * costs.machine().key_alignment;
-  return bounds.rows * std::floor(aligned_tokens / longest_invariant_piece(costs));
+  return bounds.rows * std::floor(aligned_tokens / longest_cell(costs));
 }
 
 }  // namespace
@@ -113,10 +115,15 @@ ScheduleSize room_for(const Batch& first, const PlanOptions& options, int32_t pa
   // Few batches come near this worst case, so it does not refuse a capacity. No schedule passes the limits.
   const double slots = std::min<double>(states + states_for_long_requests(bounds, costs), kMaxCount);
   const int32_t max_items = kMaxCount / slices;
-  // An item writes a partial state or a final row.
+  // An item writes a partial state or a final row. In a batch-invariant plan, each of those has a TileQuery
+  // of its own, and each cell may list a page again.
+  const auto with_cells = [&](double count) {
+    return static_cast<int32_t>(
+        std::min<double>(checked(count) + (options.batch_invariant ? slots + bounds.rows : 0), kMaxCount));
+  };
   return {.items = checked(std::min<double>(slots + bounds.rows, max_items)),
-          .queries = checked(std::max(kTilesPerRow, bounds.levels) * bounds.rows),
-          .pages = checked(bounds.entries + kRepeatedPagesPerRequest * bounds.requests),
+          .queries = with_cells(std::max(kTilesPerRow, bounds.levels) * bounds.rows),
+          .pages = with_cells(bounds.entries + kRepeatedPagesPerRequest * bounds.requests),
           .merges = checked(bounds.rows),
           .slots = checked(slots)};
 }

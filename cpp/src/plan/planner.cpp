@@ -13,8 +13,8 @@ namespace {
 std::vector<NodeDescription> describe_nodes(const Forest& forest, const Candidate& chosen) {
   std::vector<int32_t> splits(forest.nodes.size(), 0);  // The most of any of the node's tiles.
   for (const Piece& piece : chosen.splitting.pieces) {
-    int32_t& most = splits[chosen.tiling.tiles[piece.tile].node];
-    most = std::max(most, piece.split + 1);
+    const Tile& tile = chosen.tiling.tiles[piece.tile];
+    splits[tile.node] = std::max(splits[tile.node], tile.cell + piece.split + 1);
   }
   std::vector<NodeDescription> nodes;
   nodes.reserve(forest.nodes.size());
@@ -78,7 +78,9 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
     return plan_ragged(*ragged, batch.q_lens, options, heads, machine, room);
   }
   PlanOptions used = options;
-  if (heads.is_invariant) used.share = Share::off;
+  // Forced splits are fractions of a request's length, so they are not the cells of another.
+  if (heads.is_invariant && (options.num_splits || machine.invariant_request_rows == 0))
+    used.share = Share::off;
   const Forest forest = make_forest(batch, used);
   if (!used.capacity) return schedule_forest(forest, used.share, used.num_splits, heads, machine);
 

@@ -32,8 +32,8 @@ struct Planned {
 Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& heads,
                   const MachineModel& machine, std::optional<ScheduleSize> room = {});
 
-/// The stages after the forest, which depend on the heads and the machine. With heads.is_invariant, the
-/// forest must have been made with Share::off.
+/// The stages after the forest, which depend on the heads and the machine. With heads.is_invariant and
+/// num_splits, the forest must have been made with Share::off.
 Planned schedule_forest(const Forest& forest, Share share, std::optional<int64_t> num_splits,
                         const Heads& heads, const MachineModel& machine);
 

@@ -1,7 +1,6 @@
 #include "plan/splitting.h"
 
 #include <array>
-#include <bit>
 #include <limits>
 #include <span>
 
@@ -17,7 +16,6 @@ constexpr std::array kPieceSizes{2.0, 1.5, 1.25, 1.12, 1.05, 1.0, 0.9, 0.75, 0.5
 /// The search ends at a prediction within this factor of perfect balance.
 constexpr double kGoodEnough = 1.02;
 constexpr int kNewtonIterations = 4;
-constexpr int64_t kShortestInvariantPiece = 512;
 
 /// The cost model of one tile. A step is `key_step` keys, and times are those of one task.
 struct TileCost {
@@ -274,27 +272,13 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   return splitting;
 }
 
-int32_t longest_invariant_piece(const Costs& costs) {
-  return static_cast<int32_t>(std::bit_floor<uint32_t>(costs.max_item_steps() * costs.machine().key_step));
-}
-
-Splitting split_invariantly(const Tiling& tiling, const Forest& forest, const Costs& costs) {
-  const int64_t longest = longest_invariant_piece(costs);
+Splitting keep_tiles_whole(const Tiling& tiling, const Costs& costs) {
   Splitting splitting;
-  for (int32_t index = 0; index < std::ssize(tiling.tiles); ++index) {
-    const Tile& tile = tiling.tiles[index];
-    const Request& request = forest.requests.list[forest.members_of(forest.nodes[tile.node]).front()];
-    const int64_t wanted =
-        std::max({kShortestInvariantPiece, kInvariantKeysPerQuery * request.queries,
-                  ceil_div<int64_t>(request.length - request.first_key, kMaxInvariantPieces)});
-    const auto size = static_cast<int32_t>(std::bit_ceil<uint64_t>(std::min(wanted, longest)));
-    const int32_t first = tile.keys.begin / size;
-    const int32_t pieces = ceil_div(tile.keys.end, size) - first;
-    add_pieces(splitting, index, tile.keys, first * size, size, {1, pieces, 0, 0});
-  }
-  for (Piece& piece : splitting.pieces) {
-    const TileClass& tile_class = costs.tile_for(tiling.tiles[piece.tile].queries.size());
-    piece.cost = tile_class.per_task + tile_class.per_key * piece.keys.size();
+  splitting.pieces.reserve(tiling.tiles.size());
+  for (const Tile& tile : tiling.tiles) {
+    const TileClass& tile_class = costs.tile_for(tile.queries.size());
+    splitting.pieces.push_back({static_cast<int32_t>(splitting.pieces.size()), 0, tile.keys,
+                                tile_class.per_task + tile_class.per_key * tile.keys.size()});
   }
   return splitting;
 }

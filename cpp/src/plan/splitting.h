@@ -14,10 +14,6 @@ namespace cascadekv::planner {
 /// tile that is just too long for one piece becomes two of half the size.
 inline constexpr double kMaxDeviceFills = 2;
 
-/// Batch-invariant pieces grow with a request's queries and with its length, which bounds its partial states.
-inline constexpr int64_t kInvariantKeysPerQuery = 128;
-inline constexpr int64_t kMaxInvariantPieces = 64;
-
 struct Piece {
   int32_t tile;
   int32_t split;  ///< Its index among the tile's pieces.
@@ -35,10 +31,7 @@ struct Splitting {
 Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
                       std::optional<int64_t> num_splits);
 
-/// A power of two that no batch-invariant piece is longer than.
-int32_t longest_invariant_piece(const Costs& costs);
-
-/// Cuts that depend on a tile's own request alone. The forest must share nothing.
-Splitting split_invariantly(const Tiling& tiling, const Forest& forest, const Costs& costs);
+/// One piece for each tile. It predicts no time.
+Splitting keep_tiles_whole(const Tiling& tiling, const Costs& costs);
 
 }  // namespace cascadekv::planner

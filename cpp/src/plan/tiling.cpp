@@ -57,6 +57,14 @@ Interval keys_seen_by(const Tiling& tiling, Interval queries) {
   return keys;
 }
 
+/// Cuts the queries from `begin` on into tiles.
+void close_tiles(Tiling& tiling, int32_t node, int32_t first_page, int32_t begin, int32_t width) {
+  for (const auto end = static_cast<int32_t>(tiling.queries.size()); begin < end; begin += width) {
+    const Interval queries{begin, std::min(begin + width, end)};
+    tiling.tiles.push_back({node, queries, first_page, keys_seen_by(tiling, queries), 1});
+  }
+}
+
 void add_segment(Tiling& tiling, const Forest& forest, const Segment& segment, const Costs& costs,
                  Share share) {
   const Requests& requests = forest.requests;
@@ -65,17 +73,11 @@ void add_segment(Tiling& tiling, const Forest& forest, const Segment& segment, c
   const int32_t base = add_pages(tiling, node, segment.keys, requests.page_size);
   const size_t first_tile = tiling.tiles.size();
   int64_t tokens = 0;
-  double keys_in_tiles = 0;
 
   const auto add_tiles = [&](std::span<const int32_t> members, Interval keys) {
-    auto begin = static_cast<int32_t>(tiling.queries.size());
+    const auto begin = static_cast<int32_t>(tiling.queries.size());
     stack_queries(tiling, members, requests, keys, base);
-    const auto end = static_cast<int32_t>(tiling.queries.size());
-    for (const int32_t width = costs.queries_per_tile(); begin < end; begin += width) {
-      const Interval queries{begin, std::min(begin + width, end)};
-      tiling.tiles.push_back({segment.node, queries, first_page, keys_seen_by(tiling, queries), 0});
-      keys_in_tiles += tiling.tiles.back().keys.size();
-    }
+    close_tiles(tiling, segment.node, first_page, begin, costs.queries_per_tile());
     tokens += keys.size();
   };
   if (requests.window == 0 || node.members.size() == 1) {
@@ -87,6 +89,8 @@ void add_segment(Tiling& tiling, const Forest& forest, const Segment& segment, c
     }
   }
 
+  double keys_in_tiles = 0;
+  for (const Tile& tile : std::span(tiling.tiles).subspan(first_tile)) keys_in_tiles += tile.keys.size();
   const auto reread = static_cast<double>(tokens - segment.keys.size());
   const double fetched = segment.fetched + costs.machine().reread_cost * reread;
   for (Tile& tile : std::span(tiling.tiles).subspan(first_tile)) tile.fetched = fetched / keys_in_tiles;
@@ -94,6 +98,16 @@ void add_segment(Tiling& tiling, const Forest& forest, const Segment& segment, c
 }
 
 }  // namespace
+
+void add_rectangle(Tiling& tiling, const Forest& forest, int32_t node, std::span<const int32_t> members,
+                   Interval keys, int32_t width) {
+  const auto first_page = static_cast<int32_t>(tiling.pages.size());
+  const auto begin = static_cast<int32_t>(tiling.queries.size());
+  const int32_t base = add_pages(tiling, forest.nodes[node], keys, forest.requests.page_size);
+  stack_queries(tiling, members, forest.requests, keys, base);
+  close_tiles(tiling, node, first_page, begin, width);
+  tiling.tokens += keys.size();
+}
 
 Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Costs& costs,
                   Share share) {

@@ -14,7 +14,8 @@ struct Tile {
   /// What its queries see, numbered from slot 0 of that page. These keys lie within [first_key, length) of
   /// every request in the tile, so one request's keys never reach another's result.
   Interval keys;
-  double fetched;  ///< Its memory traffic, as a fraction of those keys.
+  double fetched;    ///< Its memory traffic, as a fraction of those keys.
+  int32_t cell = 0;  ///< In a batch-invariant plan, which of its node's cells it reads.
 };
 
 struct Tiling {
@@ -29,5 +30,10 @@ struct Tiling {
 /// Throws ValueError for a negative id in a page that some query sees.
 Tiling make_tiles(const Forest& forest, const std::vector<Segment>& segments, const Costs& costs,
                   Share share);
+
+/// Adds tiles of up to `width` queries, in which `members` read `keys` of a node. Their keys are numbered
+/// from the page in which those begin.
+void add_rectangle(Tiling& tiling, const Forest& forest, int32_t node, std::span<const int32_t> members,
+                   Interval keys, int32_t width);
 
 }  // namespace cascadekv::planner

@@ -1,5 +1,7 @@
 """`batch_invariant=True`: a request has the same bits alone, and in any batch, order and pages."""
 
+import itertools
+
 import cascadekv as ck
 import numpy as np
 import pytest
@@ -19,11 +21,12 @@ def batch(data, **options):
 
 def run_requests(step, chosen, **options):
     """The states of some requests, as one batch over a pool whose pages have other ids."""
-    table, starts = step.table, np.cumsum([0, *Q_LENS])
+    table, q_lens = step.table, step.planning["q_lens"]
+    starts = np.cumsum([0, *q_lens])
     order = step.data.rng.permutation(len(step.k))
     new_ids = np.append(np.argsort(order), -1)
     paths = [new_ids[table.indices[table.indptr[r] : table.indptr[r + 1]]] for r in chosen]
-    counts = [Q_LENS[r] for r in chosen]
+    counts = [q_lens[r] for r in chosen]
     state = ck.paged_attention(
         torch.cat([step.q[starts[r] : starts[r + 1]] for r in chosen]),
         *(pool.view(torch.uint8)[order].view(pool.dtype) for pool in (step.k, step.v)),
@@ -64,6 +67,44 @@ def test_other_shapes(data, shape):
     check_invariance(batch(data, **shape), softcap=5.0)
 
 
+def random_forest(data, **options):
+    """Requests that fork from one another anywhere, also inside a cell."""
+    page_size, fresh = data.choice(5, 16, 48), itertools.count()
+    paths, lengths = [], []
+    for _ in range(12):
+        parent = data.choice(*paths[-3:], []) if paths else []
+        kept = parent[: data.choice(len(parent) - 1, data.rng.integers(len(parent) + 1))]
+        lengths.append(len(kept) * page_size + int(data.rng.integers(1, data.choice(30, 1500))))
+        paths.append([*kept, *itertools.islice(fresh, -(-lengths[-1] // page_size) - len(kept))])
+    q_lens = [data.choice(1, 1, 1, 2, 5, 40) for _ in paths]
+    return steps.forest(data, paths, lengths, page_size=page_size, q_lens=q_lens, causal=True, **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.emulated_cases(1)
+def test_bits_are_the_same_alone_unshared_and_under_any_forest(data, seed):
+    shape = {"heads": data.choice((2, 2), (4, 2), (3, 1)), "dim": 64, "dtype": data.choice(*DTYPES)}
+    step = random_forest(data, **shape, window=data.choice(None, None, 900))
+    everyone = list(range(12))
+    whole = run_requests(step, everyone)
+    step.expect().check(tuple(map(torch.cat, zip(*whole, strict=True))))
+    assert all(map(same_bits, run_requests(step, everyone, share="off"), whole))
+    for chosen in [
+        *([r] for r in everyone),
+        *(data.rng.integers(12, size=size).tolist() for size in (3, 9, 40)),
+    ]:
+        for request, state in zip(chosen, run_requests(step, chosen), strict=True):
+            assert same_bits(state, whole[request]), f"request {request} in {chosen}"
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.default_kernels
+def test_whole_cells_are_read_once(data):
+    description = steps.shared_prefix(data, 1200, [5] * 8).plan(batch_invariant=True).describe()
+    assert description.bytes_read / description.bytes_read_unshared == (1024 + 8 * 181) / (8 * 1205)
+    assert [node.splits for node in description.nodes] == [2] + [1] * 8
+
+
 @pytest.mark.default_kernels
 def test_forced_splits_and_sharing(data):
     check_invariance(batch(data), num_splits=3, share="always")
@@ -94,7 +135,7 @@ def test_workspace_is_bounded(queries):
     table = ck.PageTable([0, 1 << 16], np.arange(1 << 16), [1 << 20], 16)
     shape = {"q_heads": 1, "kv_heads": 1, "head_dim": 8, "dtype": "float16", "device": "cpu"}
     plan = ck.plan(table, q_lens=[queries], causal=True, batch_invariant=True, **shape)
-    assert plan.describe().partial_states <= min(64 * queries, queries + (1 << 20) // 128)
+    assert plan.describe().partial_states <= min(128 * queries, queries + (1 << 20) // 128)
 
 
 def test_bits_with_alibi(data):

@@ -25,6 +25,8 @@ constexpr double kPartialBytesPerNsPerCore = 6;
 constexpr double kCoreUnevenness = 0.25;
 constexpr int32_t kKeyStep = 32;
 constexpr int32_t kPiecesPerWorker = 16;
+/// The streaming kernel runs all heads together, and their sums must stay in the second-level cache.
+constexpr int32_t kInvariantTileRows = 32;
 
 TileClass tile_class(int32_t rows, const Heads& heads, int32_t channel_step, KernelRates rates,
                      TaskOverhead overhead) {
@@ -54,6 +56,8 @@ MachineModel machine_model(const Kernels& kernels, const Heads& heads) {
   model.partial_bytes_per_ns = kPartialBytesPerNsPerCore * model.workers;
   model.unevenness = model.workers > 1 ? kCoreUnevenness : 0;
   model.pieces_per_worker = kPiecesPerWorker;
+  model.invariant_request_rows = kMaxStreamingRows;
+  model.invariant_tile_rows = kInvariantTileRows;
   model.merge_start = kMinParallelTime / 2;  // Splitting a lone item also means waking the other threads.
   return model;
 }

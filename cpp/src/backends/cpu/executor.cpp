@@ -66,7 +66,10 @@ class CpuExecutor final : public Executor {
 
  private:
   [[nodiscard]] bool is_streaming(const WorkItem& item) const {
-    return item.queries * schedule_.slicing.width <= kMaxStreamingRows;
+    if (item.queries * schedule_.slicing.width <= kMaxStreamingRows) return true;
+    // A batch-invariant plan stacks only requests that would stream alone, and they must keep their bits.
+    const auto queries = std::span(schedule_.queries).subspan(item.first_query, item.queries);
+    return heads_.is_invariant && queries.front().request != queries.back().request;
   }
 
   [[nodiscard]] SharedWorkspace::Lease lease_workspace(const Schedule& schedule) const {
