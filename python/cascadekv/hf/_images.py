@@ -5,6 +5,7 @@ with different images part where those begin. The model's own forward computes a
 """
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,12 +24,19 @@ IMAGE_INPUTS = ("pixel_values", "image_grid_thw", "image_position_ids")
 
 
 class Image(NamedTuple):
+    tokens: int
     inputs: dict[str, torch.Tensor]
     """For a pass over its tokens alone."""
     offsets: NDArray[np.int64] | None
     """`[3, tokens]`: positions in time, height and width, from that of the first. None if they count on."""
     shift: int
     """The positions that it takes, less its tokens."""
+
+    def equals(self, other: "Image") -> bool:
+        if (self.tokens, self.shift, self.inputs.keys()) != (other.tokens, other.shift, other.inputs.keys()):
+            return False
+        pairs = ((tensor, other.inputs[name]) for name, tensor in self.inputs.items())
+        return np.array_equal(self.offsets, other.offsets) and all(itertools.starmap(torch.equal, pairs))  # type: ignore[arg-type]
 
     def positions(self, indices: NDArray[np.int64], shift: int) -> NDArray[np.int64]:
         """`[tokens]` or `[4, tokens]`, of its tokens at `indices` in a row with that `Row.shift`."""
@@ -61,15 +69,18 @@ class Images:
             for (start, end), image in zip(
                 row_spans, _placed(model, row, row_spans, own, types), strict=True
             ):
-                keyed[index][start:end] = self._key_of(image, end - start)
+                keyed[index][start:end] = self._key_of(image)
         return keyed
 
     def shift_of(self, tokens: NDArray[Any]) -> int:
         """`Row.shift` after these."""
         return sum(self.by_key[tokens[start]].shift for start, _ in _spans(tokens < 0))
 
-    def _key_of(self, image: Image, tokens: int) -> int:
-        digest = hashlib.sha256(repr((tokens, image.shift)).encode())
+    def _key_of(self, image: Image) -> int:
+        # Many rows have the image before them again, and a comparison is far quicker than a hash.
+        if (last := next(reversed(self.by_key), None)) is not None and image.equals(self.by_key[last]):
+            return last
+        digest = hashlib.sha256(repr((image.tokens, image.shift)).encode())
         digest.update(b"" if image.offsets is None else image.offsets.tobytes())
         for name, tensor in image.inputs.items():
             digest.update(repr((name, tensor.shape, tensor.dtype)).encode())
@@ -160,10 +171,10 @@ def _placed(
     indices = np.arange(len(row))
     images, shift, expected = [], 0, np.tile(indices, (len(positions), 1))
     for (start, end), own in zip(spans, pixels, strict=True):
-        image = Image(own | {name: inputs[name][:, start:end] for name in types}, None, 0)
+        image = Image(end - start, own | {name: inputs[name][:, start:end] for name in types}, None, 0)
         if len(positions) == 4:
             offsets = positions[1:, start:end] - start - shift
-            image = Image(image.inputs, offsets, int(positions[1, end]) - end - shift)
+            image = image._replace(offsets=offsets, shift=int(positions[1, end]) - end - shift)
         expected[:, start:end] = image.positions(indices[start:end], shift)
         expected[1:, end:] += image.shift
         shift += image.shift

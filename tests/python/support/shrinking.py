@@ -90,6 +90,8 @@ _SPECIAL = {
     "molmo2": _VISION_LAYERS,
     "molmo3": _VISION_LAYERS,
     "qwen2_5_omni_thinker": {"vision_start_token_id": _VOCABULARY - 1},
+    "qwen2_5_vl_text": _SECTIONS,
+    "qwen2_vl_text": _SECTIONS,
     "qwen3_omni_moe_thinker": {"vision_start_token_id": _VOCABULARY - 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
     "xmod": {"default_language": "en_XX"},
