@@ -153,11 +153,10 @@ def image_inputs(model):
         images = {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0)), **others}
         images = {name: tensor.to(model.device) for name, tensor in images.items()}
         with contextlib.suppress(Exception):
-            features = torch.cat(
-                list(model.model.get_image_features(**images, return_dict=True).pooler_output)
-            )
+            features = model.model.get_image_features(**images, return_dict=True).pooler_output
+            count = sum(part.numel() // part.shape[-1] for part in features) // 2
             start = getattr(config, "vision_start_token_id", None) or 5
-            head = [3, 4, start, *[config.image_token_id] * (features[..., 0].numel() // 2), 6]
+            head = [3, 4, start, *[config.image_token_id] * count, 6]
             inputs = models.left_padded([torch.tensor([*head, 8, 9]), torch.tensor([*head, 7])], model.device)
             for name in {"mm_token_type_ids", "token_type_ids"} & arguments.keys():
                 inputs[name] = (inputs["input_ids"] == config.image_token_id).long()

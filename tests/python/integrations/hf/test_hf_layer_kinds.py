@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from cascadekv import PerformanceWarning, hf
-from cascadekv.hf import _prefill
+from cascadekv.hf import _decoding, _prefill
 from support import models
 from support.caches import rounded
 from support.models import LOGITS, alone, as_lists, check_against_eager, forest, left_padded, tokens
@@ -266,3 +266,17 @@ def test_a_sampler_gives_the_windowed_layers_less_memory_for_long_completions(de
     assert sampler._kept.budget.pages == [20, 20]
     check_greedy(sampler, model, [TEXT[:5]], 100, n=4)
     assert sampler._kept.budget.pages == [10, 30]
+
+
+def test_a_windowed_pool_stops_growing_while_generate_goes_on(device):
+    model, sizes = models.shared("gemma2", device), []
+    document = hf.prefill(model, TEXT)
+
+    def note_sizes(input_ids, scores):
+        sizes.append([cache.pages_allocated for cache in document._store.caches])
+        return scores
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_decoding, "_TOKENS_AHEAD", 0)
+        document.generate([[1], [2]], max_new_tokens=200, logits_processor=[note_sizes])
+    assert sizes[-1][0] == sizes[50][0] < sizes[-1][1]
