@@ -86,7 +86,7 @@ def _generate(model, prompts, change, options):
     from vllm import LLM, SamplingParams
 
     llm, steps, plan_step = LLM(model, **options), [], Planner.step
-    if not options["enforce_eager"]:
+    if "cudagraph_capture_sizes" in options["compilation_config"]:
         llm.collective_rpc(graphs.capture)
     if change:
         llm.apply_model(change)

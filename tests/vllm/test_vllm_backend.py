@@ -6,7 +6,6 @@ import cascadekv
 import cascadekv.vllm
 import pytest
 import torch
-from cascadekv.vllm import _profiling
 from engines import IS_OLD_RELEASE, OPTIONS, OURS, generate
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
@@ -62,6 +61,7 @@ def test_vllms_checks_decline(config, changes, reason):
     ("part", "name", "value", "reason"),
     [
         ("parallel_config", "decode_context_parallel_size", 2, "decode context"),
+        ("parallel_config", "use_ubatching", True, "dual-batch"),
         ("cache_config", "kv_sharing_fast_prefill", True, "kv_sharing_fast_prefill"),
         ("model_config", "is_diffusion", True, "diffusion"),
         ("model_config", "rswa_window", 64, "reference sliding"),
@@ -158,11 +158,9 @@ def test_a_step_that_would_be_wrong_raises(config, options, causal, message):
         Layer(config, **options).attend(torch.zeros(3, 2, 16, 128), causal)
 
 
-def test_the_workspace_is_held_from_the_profiling_pass_until_there_is_a_cache(config, monkeypatch):
-    monkeypatch.setattr(_profiling, "largest_workspace", lambda kind, device, requests, rows: 1000 * rows)
+def test_the_pass_that_measures_memory_reserves_the_workspace(config):
     layer = Layer(config)
-    for cache, held in [(torch.empty(0), [96_000]), (torch.zeros(3, 2, 16, 128), [])]:
-        assert not layer.impl.forward(layer, layer.q, None, None, cache, None, torch.ones(8, 4, 64)).any()
-        assert [len(one) for one in _profiling._stand_ins.values()] == held
-        layer.builder()
-        assert not _profiling._stand_ins
+    assert not layer.impl.forward(
+        layer, layer.q, None, None, torch.empty(0), None, torch.ones(8, 4, 64)
+    ).any()
+    assert layer.impl._reserve.describe().partial_states >= 4 * OPTIONS["max_num_batched_tokens"]

@@ -85,6 +85,22 @@ def test_latent_attention_in_graphs(tiny, stock):
     assert ours.replays >= 8
 
 
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v2"][: 2 - IS_OLD_RELEASE])
+def test_a_traced_model_after_its_profiling_pass(tiny, stock, name):
+    config = {
+        **OPTIONS["compilation_config"],
+        "mode": "DYNAMO_TRACE_ONCE",
+        "backend": "eager",
+        "cudagraph_mode": "NONE",
+    }
+    ours = generate(tiny(name), OURS, enforce_eager=False, compilation_config=config, change=expect_reserves)
+    assert_same(ours, stock(name))
+
+
+def expect_reserves(model):
+    assert all(layer.impl._reserve is not None for layer in attention_layers(model))
+
+
 def test_two_tensor_parallel_ranks(tiny, stock):
     ours = generate(tiny("gemma2"), OURS, tensor_parallel_size=2)
     assert_same(ours, stock("gemma2"))

@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionTy
 import cascadekv
 
 from ._plans import LayerKind, Step
-from ._profiling import hold_workspace
+from ._workspace import reserve_workspace
 
 FLOAT8_NAMES = ("fp8", "fp8_e4m3")
 
@@ -43,7 +43,8 @@ class CascadeKVImpl(AttentionImpl):
         self.kind = LayerKind(num_heads, num_kv_heads, head_size, dtype, kv_dtype, sliding_window)
         self._softcap = logits_soft_cap or None
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
-        self._limits = get_current_vllm_config().scheduler_config
+        self._max_rows = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        self._reserve: cascadekv.Plan | None = None
 
     def do_kv_cache_update(
         self,
@@ -82,7 +83,7 @@ class CascadeKVImpl(AttentionImpl):
             raise NotImplementedError("cascadekv.vllm: the output cannot be quantized")
         if attn_metadata is None:  # A dummy pass. The one before there is a cache measures memory.
             if kv_cache.numel() == 0:
-                hold_workspace(self.kind, query.device, self._limits)
+                self._reserve = reserve_workspace(self.kind, query.device, self._max_rows)
             return output.zero_()
         if self._slopes is not None and not attn_metadata.causal:
             raise NotImplementedError("cascadekv.vllm: ALiBi needs a causal step")

@@ -48,6 +48,8 @@ class CommonBackend(AttentionBackend):
             return f"a {kv_cache_dtype} cache for a {dtype} model not supported"
         if config.parallel_config.decode_context_parallel_size > 1:
             return "decode context parallelism not supported"
+        if config.parallel_config.use_ubatching:
+            return "microbatches (dual-batch overlap) not supported"
         if config.cache_config.kv_sharing_fast_prefill:
             return "kv_sharing_fast_prefill not supported"
         if config.model_config.is_diffusion:

@@ -10,7 +10,6 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 import cascadekv
 
 from ._plans import Batch, Planner, Step
-from ._profiling import release_workspace
 
 _DRAFTS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
 _logger = init_logger("vllm.cascadekv")  # Only names under "vllm" reach its log.
@@ -30,7 +29,6 @@ class PlanningBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         _logger.info_once("Using cascadekv %s for attention.", cascadekv.__version__)
-        release_workspace()
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._planner = Planner((layer.impl.kind for layer in layers), kv_cache_spec.block_size, device)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonDecodeMetadata,
@@ -18,6 +19,7 @@ import cascadekv
 from ._backend import CommonBackend
 from ._builder import PlanningBuilder
 from ._plans import Batch, LayerKind, Step
+from ._workspace import reserve_workspace
 
 
 @dataclass
@@ -69,6 +71,12 @@ class CascadeKVLatentImpl(MLACommonImpl):
         self.supports_quant_query_input = False
         dtype = torch.get_default_dtype()
         self.kind = LayerKind(self.num_heads, 1, self.head_size, dtype, dtype, v_head_dim=self.kv_lora_rank)
+        config = get_current_vllm_config()
+        self._device, self._max_rows = config.device_config.device, config.scheduler_config.max_num_seqs
+        self._reserve: cascadekv.Plan | None = None
+
+    def reserve_workspace(self) -> None:
+        self._reserve = reserve_workspace(self.kind, self._device, self._max_rows)
 
     def do_kv_cache_update(
         self,
@@ -76,8 +84,8 @@ class CascadeKVLatentImpl(MLACommonImpl):
         k_pe: torch.Tensor,
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
-        *for_float8: Any,
-        **also_for_float8: Any,
+        *float8_arguments: Any,
+        **float8_options: Any,
     ) -> None:
         if kv_cache.numel() > 0:
             slots = slot_mapping.flatten()

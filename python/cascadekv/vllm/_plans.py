@@ -1,6 +1,5 @@
 """The plans of one group of layers, from step to step. Nothing here imports vLLM."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -103,14 +102,3 @@ def fetch(*tensors: torch.Tensor) -> list[np.ndarray]:
     if tensors[0].is_cuda:
         torch.cuda.current_stream(tensors[0].device).synchronize()
     return [copy.numpy() for copy in copies]
-
-
-@functools.cache
-def largest_workspace(kind: LayerKind, device: torch.device, requests: int, rows: int) -> int:
-    """About the most bytes that the partial states of a step can take on a GPU."""
-    # A capacity has room for two states a row. A plan without one may take four.
-    capacity = Capacity(requests, 2 * rows, table_entries=1)
-    table = PageTable.from_block_table([[0]], [1], page_size=16)
-    return (
-        cascadekv.plan(table, **kind._asdict(), device=device, capacity=capacity).describe().workspace_bytes
-    )

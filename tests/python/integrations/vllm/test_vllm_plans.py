@@ -5,7 +5,8 @@ import math
 import cascadekv as ck
 import pytest
 import torch
-from cascadekv.vllm._plans import Batch, LayerKind, Planner, largest_workspace
+from cascadekv.vllm._plans import Batch, LayerKind, Planner
+from cascadekv.vllm._workspace import reserve_workspace
 from support.accuracy import expect_attention
 
 pytestmark = pytest.mark.default_kernels
@@ -132,9 +133,33 @@ def test_a_step_waits_for_the_table_that_the_gpu_is_still_writing(data):
     engine.check(q, outs)
 
 
+def deep_tree(device, requests, q_len):
+    levels = requests.bit_length()
+    blocks = [
+        [level * requests + (one >> (levels - 1 - level)) for level in range(levels)]
+        for one in range(requests)
+    ]
+    table = ck.PageTable.from_block_table(blocks, [levels * 4096] * requests, 4096)
+    return ck.plan(table, **FULL._asdict(), device=device, q_lens=[q_len] * requests, causal=True)
+
+
+@pytest.mark.parametrize(("requests", "q_len"), [(16, 4), (1024, 8)])
+def test_the_reserved_workspace_covers_a_deep_tree_of_chunks(device, requests, q_len):
+    reserve = reserve_workspace(WINDOWED, torch.device(device), requests * q_len)
+    assert reserve is reserve_workspace(FULL, torch.device(device), requests * q_len)
+    assert (
+        0
+        < deep_tree(device, requests, q_len).describe().workspace_bytes
+        <= reserve.describe().workspace_bytes
+    )
+
+
 @pytest.mark.only_on("cuda")
-def test_the_profiled_workspace_covers_a_deep_tree_of_chunks(data):
-    blocks = [[level * 16 + (request >> (4 - level)) for level in range(5)] for request in range(16)]
-    table = ck.PageTable.from_block_table(blocks, [5 * 4096] * 16, 4096)
-    found = ck.plan(table, **FULL._asdict(), device=data.device, q_lens=[4] * 16, causal=True).describe()
-    assert 0 < found.workspace_bytes <= largest_workspace(FULL, torch.device(data.device), 16, 64)
+def test_torch_counts_the_reserve_and_later_plans_add_nothing(device):
+    reserve = reserve_workspace(FULL, torch.device(device), 8192)
+    with_reserve = torch.cuda.memory_allocated()
+    later = deep_tree(device, 1024, 8)
+    assert torch.cuda.memory_allocated() == with_reserve
+    size = reserve.describe().workspace_bytes
+    del reserve, later
+    assert torch.cuda.memory_allocated() <= with_reserve - size
