@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.25.2)
 project(cascadekv VERSION 0.1.0 LANGUAGES CXX)
 
 set(CASCADEKV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when nvcc is found")
+set(CASCADEKV_CUDA_ARCHITECTURES native CACHE STRING
+  "Compute capabilities to compile for: a list such as 80,90; all; or native, which is all if there is no card")
 set(CASCADEKV_VULKAN AUTO CACHE STRING "Build the Vulkan back end: ON, OFF, or AUTO for when its tools are found")
 option(CASCADEKV_PYTHON "Build the Python extension" OFF)
 option(CASCADEKV_TESTS "Build the C++ tests" OFF)

@@ -9,14 +9,13 @@
 #   make test-package    the wheel in a clean environment, and the C++ example against `cmake --install`
 #   make test-sanitizers the C++ tests under AddressSanitizer with UBSan, and under ThreadSanitizer
 #   make test-mutations  plants faults in a copy of the source, and expects the tests to catch each
-#   make test-matrices   the cooperative-matrix shader, on conda-forge's lavapipe (needs micromamba)
-#   make test-neon       the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
 #   make lint            ruff, clang-format, mypy, clang-tidy, the API reference, and with micromamba actionlint
 #   make docs            rewrites _core.pyi from the bindings, and docs/reference.md from the docstrings
 #   make format          rewrites the sources in the project's style
 #   make bench           the benchmarks, into build/benchmarks
 #   make clean           removes the builds and the virtual environment
 #
+# tests/platforms/targets.mk adds the tests on other drivers, processors and toolchains.
 # CASCADEKV_CUDA and CASCADEKV_VULKAN are AUTO, ON or OFF. CASCADEKV_FETCH_CUDA=1 takes nvcc from PyPI.
 
 PYTHON ?= python3
@@ -25,6 +24,8 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 export CASCADEKV_CUDA ?= AUTO
 export CASCADEKV_VULKAN ?= AUTO
+# Without a card nothing runs, so one architecture will do.
+export CASCADEKV_CUDA_ARCHITECTURES ?= $(if $(shell command -v nvidia-smi),native,90)
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
 BENCH_ARGS ?=
 VLLM_RELEASE ?= 0.36.0
@@ -35,8 +36,8 @@ NATIVE_SOURCES = $(shell find cpp examples tests -name '*.cpp' -o -name '*.h' -o
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo example wheel test test-package test-sanitizers test-mutations test-matrices test-neon lint format bench \
-	test-models test-vllm docs lint-workflows clean install install-dev build-tools test-tools neon-tools lint-tools
+.PHONY: demo example wheel test test-package test-sanitizers test-mutations test-models test-vllm lint format bench \
+	docs lint-workflows clean install install-dev build-tools test-tools lint-tools
 .NOTPARALLEL:
 
 demo: install
@@ -47,7 +48,7 @@ example: install $(VENV)/.requirements
 
 wheel: build-tools $(VENV)/.requirements
 	rm -rf dist $(BUILD)/wheel
-	$(BIN)/python -m build --outdir $(BUILD)/wheel
+	CASCADEKV_CUDA_ARCHITECTURES=all $(BIN)/python -m build --outdir $(BUILD)/wheel
 	$(BIN)/auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
 	mv $(BUILD)/wheel/*.tar.gz dist
 
@@ -79,7 +80,7 @@ $(VLLM)/.created: tests/vllm/build_operators.py tests/vllm/requirements.txt
 	@touch $@
 
 CONFIGURE = cmake -S . -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-	-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+	-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache -DCASCADEKV_CUDA_ARCHITECTURES='$(CASCADEKV_CUDA_ARCHITECTURES)'
 
 test-package: wheel test-tools
 	$(BIN)/python -m pytest tests/package
@@ -106,28 +107,6 @@ test-sanitizers: build-tools test-tools
 
 test-mutations: build-tools test-tools
 	$(BIN)/python tests/mutations.py
-
-# Debian's lavapipe has no cooperative matrices. This one takes seconds for each pipeline, so the tests are few.
-LAVAPIPE = $(abspath $(BUILD))/lavapipe
-MATRIX_TESTS = VK_ICD_FILENAMES=$$(echo $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json) LP_NATIVE_VECTOR_WIDTH=256 \
-	$(BUILD)/dev/tests/cpp/cascadekv_tests \
-	--gtest_filter='*/Attention*cooperative:*/Known*cooperative*:*/Vulkan*cooperative-*Random*:*Widest*'
-
-test-matrices: install-dev
-	test -d $(LAVAPIPE) || micromamba create --yes --quiet --prefix $(LAVAPIPE) --channel conda-forge mesa-lavapipe
-	$(MATRIX_TESTS) --gtest_list_tests | grep cooperative >/dev/null
-	$(MATRIX_TESTS) --gtest_brief=1
-
-NEON_CMAKE = cmake --toolchain $(abspath tests/cpp/aarch64.cmake)
-
-test-neon: build-tools neon-tools
-	$(NEON_CMAKE) -S /usr/src/googletest -B $(BUILD)/neon-gtest -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_MESSAGE=NEVER \
-		--install-prefix $(abspath $(BUILD))/neon-gtest/prefix
-	cmake --build $(BUILD)/neon-gtest --target install
-	$(NEON_CMAKE) -S . -B $(BUILD)/neon -DCASCADEKV_CUDA=OFF -DCASCADEKV_VULKAN=OFF -DCASCADEKV_TESTS=ON \
-		-DCASCADEKV_WERROR=ON -DGTest_ROOT=$(abspath $(BUILD))/neon-gtest/prefix
-	cmake --build $(BUILD)/neon
-	ctest --test-dir $(BUILD)/neon --output-on-failure --no-tests=error --tests-regex small_cases
 
 STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet --module cascadekv._core --output-file
 
@@ -180,8 +159,8 @@ install-dev: test-tools build-tools $(VENV)/.requirements
 missing = $$($(1) >/dev/null 2>&1 || echo $(2))
 apt_install = @packages=$$(echo $(1)); [ -z "$$packages" ] || { \
 	command -v apt-get >/dev/null || { echo "Install what Debian calls: $$packages" >&2; exit 1; }; \
-	apt="$$([ $$(id -u) = 0 ] || echo sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq"; \
-	$$apt update && $$apt install --yes --no-install-recommends $$packages; }
+	$(APT) update && $(APT) install --yes --no-install-recommends $$packages; }
+APT = $$([ $$(id -u) = 0 ] || echo sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 HAS_PYTHON_HEADERS = $(PYTHON) -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
 HAS_VULKAN_LOADER = $(PYTHON) -c 'import ctypes; ctypes.CDLL("libvulkan.so.1")'
@@ -210,9 +189,7 @@ test-tools:
 		$(call missing,ls /usr/share/vulkan/icd.d/lvp_icd*,mesa-vulkan-drivers) \
 		$(call missing,ls /usr/share/vulkan/explicit_layer.d/*khronos_validation*,vulkan-validationlayers))
 
-neon-tools:
-	$(call apt_install,$(call missing,command -v aarch64-linux-gnu-g++,g++-aarch64-linux-gnu) \
-		$(call missing,command -v qemu-aarch64,qemu-user) $(call missing,test -d /usr/src/googletest,googletest))
-
 lint-tools:
 	$(call apt_install,$(foreach tool,clang-format-19 clang-tidy-19,$(call missing,command -v $(tool),$(tool))))
+
+include tests/platforms/targets.mk

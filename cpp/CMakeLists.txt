@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/api/*.cpp src/cache/*.cpp src/plan/*.cpp src/backends/cpu/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/api/*.cpp src/cache/*.cpp src/plan/*.cpp src/platform/*.cpp
+  src/backends/cpu/*.cpp)
 add_library(cascadekv STATIC ${core_sources} src/backends/cpu/simd/portable.cpp)
 add_library(cascadekv::cascadekv ALIAS cascadekv)
 target_include_directories(cascadekv PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)
@@ -19,12 +20,16 @@ if(CASCADEKV_WITH_CUDA)
   file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp src/backends/cuda/hopper/*.cpp)
   file(GLOB cuda_common_kernels CONFIGURE_DEPENDS src/backends/cuda/kernels/*.cu src/backends/cuda/ampere/*.cu)
   file(GLOB cuda_hopper_kernels CONFIGURE_DEPENDS src/backends/cuda/hopper/*.cu)
-  # Newer cards compile the compute_90 PTX, which unlike compute_80's takes part in dependent launches.
-  set_source_files_properties(${cuda_common_kernels} PROPERTIES COMPILE_OPTIONS
-    "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=sm_90;-gencode=arch=compute_90,code=compute_90")
-  set_source_files_properties(${cuda_hopper_kernels} PROPERTIES COMPILE_OPTIONS
-    "-gencode=arch=compute_90a,code=sm_90a")
-  target_sources(cascadekv PRIVATE ${cuda_host_sources} ${cuda_common_kernels} ${cuda_hopper_kernels})
+  set_source_files_properties(${cuda_common_kernels} PROPERTIES COMPILE_OPTIONS "${cuda_code_options}")
+  set_source_files_properties(${cuda_hopper_kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(cascadekv PRIVATE ${cuda_host_sources} ${cuda_common_kernels})
+  if(90 IN_LIST cuda_architectures)
+    target_sources(cascadekv PRIVATE ${cuda_hopper_kernels})
+    set_property(SOURCE src/backends/cuda/families.cpp PROPERTY COMPILE_DEFINITIONS CASCADEKV_WITH_HOPPER)
+  endif()
+  list(JOIN cuda_architectures ", sm_" listed)
+  set_property(SOURCE src/backends/cuda/runtime.cpp PROPERTY COMPILE_DEFINITIONS
+    "CASCADEKV_MACHINE_CODE=\"sm_${listed}\"")
   target_include_directories(cascadekv SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(cascadekv PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -prec-div=false>)
   target_compile_definitions(cascadekv PRIVATE CASCADEKV_WITH_CUDA)
@@ -41,15 +46,17 @@ if(CASCADEKV_WITH_VULKAN)
     cmake_path(GET shader STEM name)
     add_custom_command(OUTPUT ${name}_spirv.cpp
       COMMAND ${Python_EXECUTABLE} -B ${shader_folder}/embed.py ${vulkan_compiler} ${shader} ${name}_spirv.cpp
-      DEPENDS ${shader} ${shader_parts} VERBATIM)
+      DEPENDS ${shaders} ${shader_parts} VERBATIM)
     list(APPEND vulkan_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}_spirv.cpp)
   endforeach()
   # Vulkan's structures are filled by naming the few members that are not zero.
   set_source_files_properties(${vulkan_sources} PROPERTIES COMPILE_OPTIONS "-Wno-missing-field-initializers;-isystem${vulkan_include}")
   target_sources(cascadekv PRIVATE ${vulkan_sources})
   target_link_libraries(cascadekv PRIVATE ${CMAKE_DL_LIBS})
-  set_source_files_properties(src/api/registry.cpp PROPERTIES COMPILE_DEFINITIONS CASCADEKV_WITH_VULKAN)
+  set_property(SOURCE src/api/registry.cpp APPEND PROPERTY COMPILE_DEFINITIONS CASCADEKV_WITH_VULKAN)
 endif()
+set_property(SOURCE src/api/registry.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+  "CASCADEKV_WHY_NO_CUDA=\"${why_no_cuda}\"" "CASCADEKV_WHY_NO_VULKAN=\"${why_no_vulkan}\"")
 
 if(CASCADEKV_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)

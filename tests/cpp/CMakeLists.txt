@@ -14,6 +14,11 @@ set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFI
 if(CASCADEKV_WITH_VULKAN)
   set_property(SOURCE vulkan_test.cpp APPEND PROPERTY COMPILE_OPTIONS
     -DCASCADEKV_WITH_VULKAN -Wno-missing-field-initializers -isystem${vulkan_include})
+  add_executable(compile_pipelines ../platforms/compile_pipelines.cpp)
+  target_include_directories(compile_pipelines PRIVATE ${PROJECT_SOURCE_DIR}/cpp/src)
+  target_compile_options(compile_pipelines PRIVATE -Wno-missing-field-initializers -isystem${vulkan_include})
+  target_link_libraries(compile_pipelines PRIVATE cascadekv)
+  cascadekv_warnings(compile_pipelines)
 endif()
 
 add_executable(shared_prefix ${PROJECT_SOURCE_DIR}/examples/cpp/shared_prefix.cpp)
@@ -35,15 +40,20 @@ set_tests_properties(portable_kernels PROPERTIES ENVIRONMENT CASCADEKV_CPU_KERNE
 
 # Under the validation layer, which must stay silent. The vector width sets lavapipe's subgroup size, and its
 # shader cache does not tell the widths apart.
-function(cascadekv_vulkan_test lanes filter)
-  set(name vulkan_subgroups_of_${lanes})
+function(cascadekv_vulkan_test name lanes filter)
   math(EXPR width "32 * ${lanes}")
   cascadekv_test(${name} ${filter})
   set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "Validation (Error|Warning)" COST 100 ENVIRONMENT
-    "VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation;LP_NATIVE_VECTOR_WIDTH=${width};MESA_SHADER_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/${name}")
+    "VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation;LP_NATIVE_VECTOR_WIDTH=${width};MESA_SHADER_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/${name};${ARGN}")
 endfunction()
 
 set(case_table "Matrix/*vulkan*:*/SplitKv*vulkan*:*/Mobile*vulkan*:*/Shapes*vulkan*:*/Known*vulkan*:*TheDriverIsSetUp*")
-cascadekv_vulkan_test(8 "*vulkan*")
-cascadekv_vulkan_test(4 ${case_table})
-cascadekv_vulkan_test(16 ${case_table})
+cascadekv_vulkan_test(vulkan_subgroups_of_8 8 "*vulkan*")
+cascadekv_vulkan_test(vulkan_subgroups_of_16 16 ${case_table})
+# As the least phone: Vulkan 1.1, no optional feature, and 16 KB of shared memory.
+cascadekv_vulkan_test(vulkan_baseline_subgroups_of_4 4 "*vulkan*" CASCADEKV_VULKAN_BASELINE=1)
+
+# Only with `ctest -C OtherDriver`.
+add_test(NAME other_driver CONFIGURATIONS OtherDriver
+  COMMAND cascadekv_tests --gtest_brief=1 --gtest_filter=${case_table}:*/Attention*vulkan*:*/Append*vulkan*)
+set_tests_properties(other_driver PROPERTIES ENVIRONMENT CASCADEKV_TEST_REQUIRE=vulkan)

@@ -12,7 +12,8 @@ namespace {
 TEST(CaseTable, EverySectionHasATest) {
   const std::set<std::string> tested{"merge",          "ragged_merge",   "padded_ragged_merge",
                                      "cascade_decode", "cascade_append", "split_kv",
-                                     "mobile",         "shapes"};
+                                     "mobile",         "shapes",         "widths",
+                                     "training"};
   for (const Section& whole : all_sections()) {
     EXPECT_TRUE(tested.contains(whole.name) || whole.name.starts_with("known.")) << whole.name;
   }

@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "backends/cpu/cpu.h"
-#include "backends/cpu/default_threads.h"
+#include "platform/default_threads.h"
 
 namespace cascadekv::test {
 namespace {
@@ -120,7 +120,7 @@ class CgroupQuota : public testing::Test {
     write(folder + "/cpu.cfs_quota_us", std::to_string(quota));
     write(folder + "/cpu.cfs_period_us", "50000");
   }
-  [[nodiscard]] std::optional<int> limit() const { return cpu::cgroup_core_limit(root_); }
+  [[nodiscard]] std::optional<int> limit() const { return platform::cgroup_core_limit(root_); }
 
  private:
   std::filesystem::path root_ = testing::TempDir() + "cascadekv_cgroups_" + std::to_string(getpid());

@@ -108,33 +108,28 @@ class RandomTrees : public DeviceTest {
     return {lengths, parents};
   }
 
-  Training draw_training(const Integers& previous) {
-    const DType dtype = random.pick({DType::float16, DType::bfloat16, DType::float32});
+  Training draw_arrays(const Integers& previous, DType dtype, int64_t qk_dim, int64_t v_dim) {
     const int64_t tokens = std::ssize(previous);
     const int64_t kv_heads = random.pick({1, 2});
     const int64_t q_heads = kv_heads * random.pick({1, 3});
-    const int64_t qk_dim = random.pick({7, 64, 136});
-    const int64_t v_dim = random.pick<int64_t>({qk_dim, qk_dim, 40});
-    Training training{previous,
-                      random.normal({tokens, q_heads, qk_dim}, dtype),
-                      random.normal({tokens, kv_heads, qk_dim}, dtype),
-                      random.normal({tokens, kv_heads, v_dim}, dtype),
-                      random.normal({tokens, q_heads, v_dim}, dtype),
-                      {}};
+    return {previous,
+            random.normal({tokens, q_heads, qk_dim}, dtype),
+            random.normal({tokens, kv_heads, qk_dim}, dtype),
+            random.normal({tokens, kv_heads, v_dim}, dtype),
+            random.normal({tokens, q_heads, v_dim}, dtype),
+            {}};
+  }
+
+  Training draw_training(const Integers& previous) {
+    const DType dtype = random.pick({DType::float16, DType::bfloat16, DType::float32});
+    const int qk_dim = random.pick({7, 64, 136});
+    Training training = draw_arrays(previous, dtype, qk_dim, random.pick({qk_dim, qk_dim, 40}));
     if (random.chance(0.3)) training.options.window = random.between(3, 60);
     if (random.chance(0.3)) training.options.softcap = random.uniform(1, 5);
     return training;
   }
-};
 
-CASCADEKV_INSTANTIATE(Seeded, RandomTrees, on_each_family());
-
-TEST_P(RandomTrees, BothPasses) {
-  if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "it has no backward pass";
-  in_random_rounds([&] {
-    Integers previous;
-    const Tree tree = draw_tree(previous);
-    const Training given = draw_training(previous);
+  void check_both_passes(const Tree& tree, const Training& given) {
     const DType dtype = given.q.dtype;
     Stage stage(device, random);
     const Tensor q = stage.place(given.q);
@@ -154,7 +149,34 @@ TEST_P(RandomTrees, BothPasses) {
     EXPECT_LE(relative_error(gradients.k, answers.grad_k), gradient_tolerance(dtype));
     EXPECT_LE(relative_error(gradients.v, answers.grad_v), gradient_tolerance(dtype));
     EXPECT_TRUE(stage.has_intact_guards());
+  }
+};
+
+CASCADEKV_INSTANTIATE(Seeded, RandomTrees, on_each_family());
+
+TEST_P(RandomTrees, BothPasses) {
+  if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "it has no backward pass";
+  in_random_rounds([&] {
+    Integers previous;
+    const Tree tree = draw_tree(previous);
+    check_both_passes(tree, draw_training(previous));
   });
+}
+
+using TrainingCases = RandomTrees;
+CASCADEKV_INSTANTIATE(Small, TrainingCases, matrix_on_each_family("training"));
+
+TEST_P(TrainingCases, BothPasses) {
+  if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "it has no backward pass";
+  const auto [qk_dim, v_dim] = cell().pair("dims");
+  Integers previous;
+  const Tree tree = draw_tree(previous);
+  Training given = draw_arrays(previous, cell().dtype(), qk_dim, v_dim);
+  if (cell().word("form") == "windowed") {
+    given.options.window = 40;
+    given.options.softcap = 3;
+  }
+  check_both_passes(tree, given);
 }
 
 TEST(Tree, KnowsItsPositions) {

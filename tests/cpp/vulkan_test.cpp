@@ -12,6 +12,7 @@
 #include <iterator>
 #include <list>
 #include <map>
+#include <set>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -28,6 +29,7 @@
 namespace cascadekv::test {
 namespace {
 
+using vulkan::Dialect;
 using vulkan::Gpu;
 using vulkan::PhysicalDevice;
 
@@ -67,8 +69,13 @@ std::string message_of(Work work) {
 TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
   std::ignore = Array({1}, DType::float32, device);
   if (const char* width = std::getenv("LP_NATIVE_VECTOR_WIDTH");
-      width != nullptr && physical().is_software()) {
+      width != nullptr && physical().name.starts_with("llvmpipe")) {
     EXPECT_EQ(physical().subgroup_size, std::stoi(width) / 32);
+  }
+  if (const char* baseline = std::getenv("CASCADEKV_VULKAN_BASELINE");
+      baseline != nullptr && *baseline == '1') {
+    EXPECT_EQ(physical().dialect, Dialect::baseline);
+    EXPECT_FALSE(physical().has_timeline_semaphores);
   }
   std::ifstream maps("/proc/self/maps");
   const bool has_layer =
@@ -77,10 +84,52 @@ TEST_P(Vulkan, TheDriverIsSetUpAsTheEnvironmentAsks) {
       << "the validation layer is not installed";
 }
 
+/// A module's first instructions declare its capabilities.
+std::set<uint32_t> capabilities_of(vulkan::Spirv code) {
+  constexpr uint32_t kOpCapability = 2U << 16U | 17U;  // With its length in words.
+  std::set<uint32_t> capabilities;
+  for (size_t word = 5; code[word] == kOpCapability; word += 2) capabilities.insert(code[word + 1]);
+  return capabilities;
+}
+
+TEST(VulkanShaders, TheLesserDialectsAskForNoMoreThanTheyPromise) {
+  constexpr uint32_t kShader = 1;
+  constexpr uint32_t kSignedZeroInfNanPreserve = 4466;
+  constexpr uint32_t kPhysicalStorageBufferAddresses = 5347;
+  constexpr uint32_t kSpirv13 = 0x10300;
+  namespace shaders = vulkan::shaders;
+  for (const vulkan::Shader shader : {shaders::append, shaders::attend_portable, shaders::copy_pages,
+                                      shaders::merge, shaders::merge_pair}) {
+    EXPECT_EQ(shader(Dialect::baseline)[1], kSpirv13);
+    EXPECT_EQ(capabilities_of(shader(Dialect::baseline)),
+              std::set({kShader, kPhysicalStorageBufferAddresses}));
+    EXPECT_EQ(capabilities_of(shader(Dialect::narrow)),
+              std::set({kShader, kSignedZeroInfNanPreserve, kPhysicalStorageBufferAddresses}));
+  }
+}
+
+TEST_P(Vulkan, ThreadsWaitForTheirOwnWorkWhileOthersSubmit) {
+  Gpu& gpu = spare_gpu();
+  std::vector<std::thread> threads;
+  for (int32_t first = 0; first < 4000; first += 1000) {
+    threads.emplace_back([&gpu, first] {
+      const std::shared_ptr<void> memory = gpu.memory.allocate(4);
+      for (int32_t value = first; value < first + 100; ++value) {
+        int32_t returned = -1;
+        gpu.upload(memory.get(), &value, 4);
+        gpu.download(&returned, memory.get(), 4);
+        ASSERT_EQ(returned, value);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
 TEST_P(Vulkan, ReadsAndWritesTheLastPageOfAPoolPastTheBindingRange) {
   constexpr int64_t kPageBytes = int64_t{2} * 16 * 2 * 64 * 2;
   const auto wanted = static_cast<uint64_t>(1.1 * physical().limits.maxStorageBufferRange);
-  const auto pages = static_cast<int32_t>(std::min(wanted, physical().largest_allocation) / kPageBytes);
+  const uint64_t largest = physical().largest_allocation - kPageBytes;  // SwiftShader pads a buffer.
+  const auto pages = static_cast<int32_t>(std::min(wanted, largest) / kPageBytes);
   const Buffer pool(Array({pages, 2, 16, 2, 64}, DType::float16, device));
   const Problem problem = Problem::normal(dense_scenario(16, 3), kHeads, random);
   const Tensor k = select(pool, 1, 0);
@@ -189,7 +238,8 @@ TEST_P(Vulkan, ASlotOutsideTheCacheIsReportedOnce) {
     return gpu.take_bad_slot();
   };
   for (const int64_t slot : {0, 7, -1}) EXPECT_EQ(reported_after(slot), std::nullopt);
-  for (const int64_t slot : {int64_t{8}, int64_t{-2}, int64_t{1} << 40U, INT64_MIN}) {
+  for (const int64_t slot : {int64_t{8}, int64_t{-2}, int64_t{1} << 40U, (int64_t{1} << 32U) + 1,
+                             (int64_t{1} << 34U) + 1, INT64_MIN}) {
     EXPECT_EQ(reported_after(slot), slot);
     EXPECT_EQ(gpu.take_bad_slot(), std::nullopt);
   }
@@ -233,7 +283,7 @@ class SlowDevice {
     real = driver;
     sizes.clear();
     allocations = live_bytes = peak_bytes = 0;
-    waited_for = 0;
+    submissions = waited_for = 0;
     is_full = false;
     driver.vkAllocateMemory = [](VkDevice device, const VkMemoryAllocateInfo* info,
                                  const VkAllocationCallbacks*, VkDeviceMemory* memory) {
@@ -256,6 +306,19 @@ class SlowDevice {
       *value = waited_for;
       return VK_SUCCESS;
     };
+    driver.vkQueueSubmit = [](VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
+      numbers[fence] = ++submissions;
+      return real->vkQueueSubmit(queue, count, info, fence);
+    };
+    driver.vkWaitForFences = [](VkDevice device, uint32_t count, const VkFence* fence, VkBool32 all,
+                                uint64_t timeout) {
+      waited_for = std::max(waited_for, numbers.at(*fence));
+      return real->vkWaitForFences(device, count, fence, all, timeout);
+    };
+    driver.vkGetFenceStatus = [](VkDevice device, VkFence fence) {
+      return numbers.at(fence) <= waited_for ? real->vkWaitForFences(device, 1, &fence, VK_TRUE, UINT64_MAX)
+                                             : VK_NOT_READY;
+    };
   }
 
   /// One slab for arrays and one for staging stay for reuse.
@@ -270,6 +333,8 @@ class SlowDevice {
  private:
   static inline std::optional<vulkan::Driver> real;
   static inline std::map<VkDeviceMemory, size_t> sizes;
+  static inline uint64_t submissions;
+  static inline std::map<VkFence, uint64_t> numbers;  // Of the submission that last had each.
 };
 
 /// Calls whose one row sees no key, so that they take no time but still write: the LSE becomes -inf.

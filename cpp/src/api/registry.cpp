@@ -28,8 +28,10 @@ struct BackendEntry {
   Backend& (*open)(int index);
 };
 
-[[maybe_unused]] int not_built() {
-  throw DeviceError("this build of cascadekv does not include that back end");
+template <DeviceKind kKind>
+int not_built() {
+  throw DeviceError(text("this build of cascadekv does not include that back end, because ",
+                         kKind == DeviceKind::cuda ? CASCADEKV_WHY_NO_CUDA : CASCADEKV_WHY_NO_VULKAN));
 }
 
 constexpr std::array kBackends{
@@ -38,12 +40,12 @@ constexpr std::array kBackends{
 #ifdef CASCADEKV_WITH_CUDA
     BackendEntry{DeviceKind::cuda, "cuda", cuda::device_count, cuda::current_device, cuda::open},
 #else
-    BackendEntry{DeviceKind::cuda, "cuda", not_built, not_built, nullptr},
+    BackendEntry{DeviceKind::cuda, "cuda", not_built<DeviceKind::cuda>, nullptr, nullptr},
 #endif
 #ifdef CASCADEKV_WITH_VULKAN
     BackendEntry{DeviceKind::vulkan, "vulkan", vulkan::device_count, [] { return 0; }, vulkan::open},
 #else
-    BackendEntry{DeviceKind::vulkan, "vulkan", not_built, not_built, nullptr},
+    BackendEntry{DeviceKind::vulkan, "vulkan", not_built<DeviceKind::vulkan>, nullptr, nullptr},
 #endif
 };
 

@@ -7,6 +7,8 @@
 // So nothing is written twice, and the bits do not depend on the order of tasks.
 #pragma once
 
+#include <algorithm>
+
 #include "contract/arguments.h"
 
 namespace cascadekv {
@@ -50,9 +52,9 @@ struct TreeTile {
       : tokens(tokens), begin(begin), end(end), window(window) {
     for (int32_t index = begin; index < end; ++index) {
       const TreeToken token = tokens[index];
-      if (token.subtree_end > subtree_end) subtree_end = token.subtree_end;
-      if (token.position < lowest_position) lowest_position = token.position;
-      if (token.position > highest_position) highest_position = token.position;
+      subtree_end = std::max(subtree_end, token.subtree_end);
+      lowest_position = std::min(lowest_position, token.position);
+      highest_position = std::max(highest_position, token.position);
     }
   }
 

@@ -28,7 +28,7 @@ PYTHON_LAYERS = [
 NATIVE_LAYERS = [
     ["cascadekv"],
     ["contract"],
-    ["backends/shared_workspace.h"],
+    ["platform", "backends/shared_workspace.h"],
     ["plan", "cache", "backends/cpu", "backends/cuda", "backends/vulkan"],
     ["api"],
     ["bindings"],
@@ -116,3 +116,9 @@ def test_includes_run_down():
     # The bindings are a client of the public API, and only the registry names a back end.
     assert {used for _, user, used in edges if user == "bindings"} == {"cascadekv"}
     assert {where for where, user, used in edges if user == "api" and "/" in used} == {"api/registry.cpp"}
+
+
+def test_only_the_platform_folder_knows_linux():
+    linux = re.compile(r'__linux__|"/?proc/|<linux/|\bsched_|\bsyscall\(|_np\(')
+    sources = [path for path in (ROOT / "cpp").rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
+    assert {path.parent.name for path in sources if linux.search(path.read_text())} == {"platform"}

@@ -4,8 +4,8 @@
 #include <cpuid.h>
 #endif
 
-#include "backends/cpu/operating_system.h"
 #include "contract/forced_family.h"
+#include "platform/operating_system.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -22,7 +22,7 @@ bool can_use_amx() {
   unsigned features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
          (features & kAmxBFloat16AndTiles) == kAmxBFloat16AndTiles && has_avx512bf16() &&
-         request_amx_permission();
+         platform::request_amx_permission();
 }
 #endif
 

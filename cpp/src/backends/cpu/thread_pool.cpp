@@ -14,10 +14,10 @@
 #include <vector>
 
 #include "backends/cpu/cpu.h"
-#include "backends/cpu/default_threads.h"
-#include "backends/cpu/operating_system.h"
 #include "cascadekv/errors.h"
 #include "contract/text.h"
+#include "platform/default_threads.h"
+#include "platform/operating_system.h"
 
 namespace cascadekv::cpu {
 namespace {
@@ -48,12 +48,12 @@ class alignas(64) Counter {
 
   void sleep_while(std::uint32_t old) {
     ++sleepers_;
-    wait_while_equal(value, old);
+    platform::wait_while_equal(value, old);
     --sleepers_;
   }
 
   void wake_all() {
-    if (sleepers_ > 0) wake_waiters(value);
+    if (sleepers_ > 0) platform::wake_waiters(value);
   }
 
  private:
@@ -110,8 +110,8 @@ class Workers {
   void run(Job& job) {
     // While another runtime's idle threads spin on the other cores, the scheduler would wake the workers on
     // the caller's core, where they could only take turns with it.
-    if (const int core = current_core(); std::exchange(callers_core_, core) != core)
-      keep_off_core(threads_, core);
+    if (const int core = platform::current_core(); std::exchange(callers_core_, core) != core)
+      platform::keep_off_core(threads_, core);
     std::fegetenv(&job.float_modes);
     job_ = &job;
     notify();
@@ -180,7 +180,7 @@ void set_thread_count(int count) {
 
 int thread_count() {
   if (int unset = 0; threads_wanted == unset)
-    threads_wanted.compare_exchange_strong(unset, default_thread_count());
+    threads_wanted.compare_exchange_strong(unset, platform::default_thread_count());
   return threads_wanted;
 }
 

@@ -14,6 +14,12 @@
 namespace cascadekv::cuda {
 namespace {
 
+#ifdef CASCADEKV_WITH_HOPPER
+constexpr bool kHasHopperKernels = true;
+#else
+constexpr bool kHasHopperKernels = false;
+#endif
+
 using Launcher = std::string_view (*)(const Run&, const Queue&);
 
 template <DType kDType, size_t... kShapes>
@@ -32,12 +38,14 @@ constexpr std::array<Launcher, sizeof...(kShapes)> ampere_launchers(
 
 template <DType kDType>
 Launcher launcher_for(Family family, const CacheView& cache) {
-  static constexpr auto kHopper =
-      hopper_launchers<kDType>(std::make_index_sequence<hopper::kTileShapes.size()>());
+  if constexpr (kHasHopperKernels) {
+    static constexpr auto kHopper =
+        hopper_launchers<kDType>(std::make_index_sequence<hopper::kTileShapes.size()>());
+    if (family == Family::hopper) return kHopper[shape_index(hopper::kTileShapes, cache.qk_dim, cache.v_dim)];
+  }
   static constexpr auto kAmpere =
       ampere_launchers<kDType>(std::make_index_sequence<ampere::kTileShapes.size()>());
-  return family == Family::hopper ? kHopper[shape_index(hopper::kTileShapes, cache.qk_dim, cache.v_dim)]
-                                  : kAmpere[shape_index(ampere::kTileShapes, cache.qk_dim, cache.v_dim)];
+  return kAmpere[shape_index(ampere::kTileShapes, cache.qk_dim, cache.v_dim)];
 }
 
 /// Tiles are filled 16 bytes at a time.
@@ -126,7 +134,7 @@ std::string_view name_of(Family family) {
 }
 
 std::vector<Family> families_of(const Card& card) {
-  if (card.major == 9) return {Family::hopper, Family::ampere, Family::general};
+  if (kHasHopperKernels && card.major == 9) return {Family::hopper, Family::ampere, Family::general};
   return {Family::ampere, Family::general};
 }
 

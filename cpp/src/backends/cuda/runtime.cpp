@@ -26,6 +26,10 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();  // A later call should not inherit it.
   const std::string message = text("CUDA failed to ", action, ": ", cudaGetErrorString(status));
   if (status == cudaErrorMemoryAllocation) throw DeviceMemoryError(message);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    throw DeviceError(text(message, "; this build has machine code for " CASCADEKV_MACHINE_CODE
+                                    ", so build again with this card in CASCADEKV_CUDA_ARCHITECTURES"));
+  }
   throw DeviceError(message);
 }
 

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "cascadekv/errors.h"
+#include "contract/common.h"
 #include "contract/text.h"
 
 namespace cascadekv::vulkan {
@@ -38,7 +39,7 @@ Block::Block(const Driver& driver, size_t bytes, const void* buffer_extension)
     : driver_(driver), bytes_(bytes) {
   const VkBufferCreateInfo info{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                                 .pNext = buffer_extension,
-                                .size = bytes,
+                                .size = round_up(bytes, sizeof(uint32_t)),  // A shader may touch whole words.
                                 .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
                                          VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT |
                                          VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |

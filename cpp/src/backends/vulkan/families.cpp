@@ -37,10 +37,12 @@ Kernel portable_kernel(const PhysicalDevice& physical, const Heads& heads) {
   const double slowdown = physical.traits().slowdown;
   const double width = (heads.qk_dim + heads.v_dim) / (2 * kMeasuredDim);
   for (const TileClass& tile : Traits::kTiles) {
-    if (physical.is_software() && tile.rows != Traits::kSoftwareRows) continue;
-    const bool fits =
-        Traits::shared_bytes(tile.rows, padded_qk) <= physical.limits.maxComputeSharedMemorySize;
-    if (!fits && !kernel.specializations.empty()) break;
+    if (Traits::shared_bytes(tile.rows, padded_qk) > physical.limits.maxComputeSharedMemorySize) break;
+    if (physical.is_software()) {
+      if (tile.rows > Traits::kSoftwareRows) break;
+      kernel.model.tiles.clear();
+      kernel.specializations.clear();
+    }
     kernel.model.tiles.push_back({tile.rows, slowdown * width * tile.per_key, slowdown * tile.per_task});
     kernel.specializations.push_back({.input_type = static_cast<int32_t>(heads.kv_dtype),
                                       .rows = tile.rows,
@@ -48,6 +50,12 @@ Kernel portable_kernel(const PhysicalDevice& physical, const Heads& heads) {
                                       .qk_dim = padded_qk});
   }
   return kernel;
+}
+
+Shader cooperative_shader(const MatrixShape& shape, DType dtype) {
+  if (dtype == DType::float16)
+    return shape.has_one_rounding ? shaders::attend_float16_one_rounding : shaders::attend_float16;
+  return shape.has_one_rounding ? shaders::attend_bfloat16_one_rounding : shaders::attend_bfloat16;
 }
 
 std::optional<Kernel> cooperative_kernel(const PhysicalDevice& physical, const Heads& heads) {
@@ -71,6 +79,10 @@ std::optional<Kernel> cooperative_kernel(const PhysicalDevice& physical, const H
                            .n = n,
                            .k = shape.k,
                            .is_software = physical.is_software() ? 1 : 0};
+  // A software driver does as AMD does, so that the tests reach that code.
+  if ((shape.lanes == 64 || physical.is_software()) && padded > Traits::kMaxDimForHeldQueries) {
+    constants.parked_dim = padded - Traits::kHeldDim;
+  }
   const auto fits = [&] {
     return Traits::shared_bytes(constants) <= physical.limits.maxComputeSharedMemorySize;
   };
@@ -80,9 +92,8 @@ std::optional<Kernel> cooperative_kernel(const PhysicalDevice& physical, const H
   }
   if (!fits()) return std::nullopt;
 
-  const Shader shader = heads.dtype == DType::float16 ? shaders::attend_float16 : shaders::attend_bfloat16;
-  Kernel kernel = kernel_without_tiles<Traits>(physical, shader, constants.step_keys,
-                                               physical.traits().cooperative_pass_keys);
+  Kernel kernel = kernel_without_tiles<Traits>(physical, cooperative_shader(shape, heads.dtype),
+                                               constants.step_keys, physical.traits().cooperative_pass_keys);
   const double slowdown = physical.traits().slowdown;
   const double width = Traits::kSoftmaxShare + (1 - Traits::kSoftmaxShare) * padded / kMeasuredDim;
   for (const TileClass& tile : Traits::kTiles) {

@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <fstream>
-#include <limits>
-#include <string>
 
 #include "cascadekv/errors.h"
+#include "platform/operating_system.h"
 
 namespace cascadekv::vulkan {
 namespace {
@@ -20,23 +18,6 @@ constexpr size_t kMaxStagingBytes = size_t{64} << 20U;
 constexpr size_t kMinImportBytes = size_t{64} << 10U;
 /// Slot -1 means "skip this token", so it is never reported.
 constexpr int64_t kNoBadSlot = -1;
-
-/// NVIDIA's driver refuses to import other memory, such as a shared file's, and after one refusal it fails
-/// every allocation. So it must not be asked.
-bool is_private_and_writable(uint64_t begin, uint64_t end) {
-  std::ifstream maps("/proc/self/maps");  // By address, lines such as "7f00-7f80 rw-p ...".
-  uint64_t low = 0;
-  uint64_t high = 0;
-  char dash = 0;
-  std::string permissions;
-  while (begin < end && maps >> std::hex >> low >> dash >> high >> permissions) {
-    maps.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-    if (high <= begin) continue;
-    if (low > begin || !permissions.starts_with("rw") || !permissions.ends_with('p')) return false;
-    begin = high;
-  }
-  return begin >= end;
-}
 
 }  // namespace
 
@@ -98,8 +79,10 @@ std::shared_ptr<void> Gpu::import_host(void* host, size_t bytes) {
   const uint64_t skipped = std::bit_cast<uint64_t>(host) % physical.import_alignment;
   const auto covered = round_up<uint64_t>(skipped + bytes, physical.import_alignment);
   const uint64_t begin = std::bit_cast<uint64_t>(host) - skipped;
-  if (covered > physical.largest_allocation || !is_private_and_writable(begin, begin + covered))
-    return nullptr;
+  if (covered > physical.largest_allocation) return nullptr;
+  // NVIDIA's driver refuses to import other memory, such as a shared file's, and after one refusal it fails
+  // every allocation. So it must not be asked.
+  if (!platform::is_private_and_writable(begin, begin + covered)) return nullptr;
   const std::shared_ptr<Block> block =
       Block::import_host(physical, driver, static_cast<std::byte*>(host) - skipped, covered);
   if (!block) return nullptr;

@@ -3,7 +3,11 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
+#include <cstdlib>
+#include <functional>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
@@ -12,6 +16,13 @@ namespace cascadekv::vulkan {
 namespace {
 
 std::atomic<bool> forked = false;
+
+/// The loader's names. A Mac may have MoltenVK without a loader.
+#ifdef __APPLE__
+constexpr std::array kLibraries{"libvulkan.1.dylib", "libMoltenVK.dylib"};
+#else
+constexpr std::array kLibraries{"libvulkan.so.1", "libvulkan.so"};  // The second is Android's.
+#endif
 
 std::string cause_of(VkResult result) {
   switch (result) {
@@ -25,19 +36,45 @@ std::string cause_of(VkResult result) {
   }
 }
 
-Instance open_instance() {
-  void* library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) library = dlopen("libvulkan.so", RTLD_NOW | RTLD_LOCAL);  // Android's name.
-  void* entry = library == nullptr ? nullptr : dlsym(library, "vkGetInstanceProcAddr");
-  if (entry == nullptr) throw DeviceError("the Vulkan loader, libvulkan.so.1, is not installed");
-  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
+PFN_vkGetInstanceProcAddr open_library() {
+  for (const char* name : kLibraries) {
+    void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    void* entry = library == nullptr ? nullptr : dlsym(library, "vkGetInstanceProcAddr");
+    if (entry != nullptr) return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
+  }
+  throw DeviceError(text("the Vulkan loader, ", kLibraries[0], ", is not installed"));
+}
 
-  const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
-                                      .pEngineName = "cascadekv",
-                                      .apiVersion = VK_API_VERSION_1_3};
-  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
-                                  .pApplicationInfo = &application};
-  Instance opened;
+bool offers_extension(PFN_vkGetInstanceProcAddr find, std::string_view name) {
+  const auto list = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+      find(nullptr, "vkEnumerateInstanceExtensionProperties"));
+  return std::ranges::any_of(enumerate<VkExtensionProperties>(std::bind_front(list, nullptr)),
+                             [&](const auto& extension) { return extension.extensionName == name; });
+}
+
+bool is_baseline_forced() {
+  const char* variable = std::getenv("CASCADEKV_VULKAN_BASELINE");
+  const std::string_view value = variable == nullptr ? "" : variable;
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  throw DeviceError(text("CASCADEKV_VULKAN_BASELINE is '", value, "', expected 0 or 1"));
+}
+
+Instance open_instance() {
+  const PFN_vkGetInstanceProcAddr find = open_library();
+  Instance opened{.is_baseline = is_baseline_forced()};
+  const VkApplicationInfo application{
+      .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
+      .pEngineName = "cascadekv",
+      .apiVersion = opened.is_baseline ? VK_API_VERSION_1_1 : VK_API_VERSION_1_3};
+  VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                            .pApplicationInfo = &application};
+  // Without this, the loader hides drivers that are layered on another API, such as MoltenVK.
+  const char* const portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;
+  if (offers_extension(find, portability)) {
+    info.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+    info.enabledExtensionCount = 1;
+    info.ppEnabledExtensionNames = &portability;
+  }
   const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
   check(create(&info, nullptr, &opened.handle), "start");
 #define CASCADEKV_FIND(name) opened.name = reinterpret_cast<PFN_##name>(find(opened.handle, #name))
@@ -54,6 +91,10 @@ Driver::Driver(VkDevice opened) : device(opened) {
   name = reinterpret_cast<PFN_##name>(instance().vkGetDeviceProcAddr(device, #name))
   CASCADEKV_DEVICE_FUNCTIONS(CASCADEKV_FIND);
 #undef CASCADEKV_FIND
+  // Only a device that was opened as Vulkan 1.1 has the extension.
+  if (const auto extension = instance().vkGetDeviceProcAddr(device, "vkGetBufferDeviceAddressKHR")) {
+    vkGetBufferDeviceAddress = reinterpret_cast<PFN_vkGetBufferDeviceAddress>(extension);
+  }
 }
 
 const Instance& instance() {

@@ -43,6 +43,7 @@ using std::uint64_t;
   visit(vkCreateComputePipelines);            \
   visit(vkCreateDescriptorPool);              \
   visit(vkCreateDescriptorSetLayout);         \
+  visit(vkCreateFence);                       \
   visit(vkCreatePipelineLayout);              \
   visit(vkCreateSemaphore);                   \
   visit(vkCreateShaderModule);                \
@@ -53,11 +54,14 @@ using std::uint64_t;
   visit(vkGetBufferDeviceAddress);            \
   visit(vkGetBufferMemoryRequirements);       \
   visit(vkGetDeviceQueue);                    \
+  visit(vkGetFenceStatus);                    \
   visit(vkGetMemoryHostPointerPropertiesEXT); \
   visit(vkGetSemaphoreCounterValue);          \
   visit(vkMapMemory);                         \
   visit(vkQueueSubmit);                       \
+  visit(vkResetFences);                       \
   visit(vkUpdateDescriptorSets);              \
+  visit(vkWaitForFences);                     \
   visit(vkWaitSemaphores)
 
 #define CASCADEKV_DECLARE_FUNCTION(name) PFN_##name name = nullptr
@@ -65,6 +69,8 @@ using std::uint64_t;
 /// A function of an extension that is absent is null.
 struct Instance {
   VkInstance handle = nullptr;
+  /// CASCADEKV_VULKAN_BASELINE=1 asks for Vulkan 1.1, and treats every device as the least that can be used.
+  bool is_baseline = false;
   CASCADEKV_INSTANCE_FUNCTIONS(CASCADEKV_DECLARE_FUNCTION);
 };
 

@@ -14,14 +14,22 @@ namespace {
 
 constexpr uint32_t kGuessedDiscreteCores = 32;
 constexpr uint32_t kGuessedIntegratedCores = 6;
+constexpr uint32_t kNvidia = 0x10DE;
+/// A driver that offers it must have it enabled. Khronos declares it only in the header of provisional
+/// extensions.
+constexpr const char* kPortabilitySubset = "VK_KHR_portability_subset";
 
 using Extensions = std::set<std::string, std::less<>>;
 
 /// Every feature that the back end can use, as one pNext chain.
 struct Features {
-  Features(bool has_matrices, bool has_bfloat16) {
-    chain(core, v11);
-    chain(core, v12);
+  Features(uint32_t version, bool has_matrices, bool has_bfloat16) : is_1_2(version >= VK_API_VERSION_1_2) {
+    if (is_1_2) {
+      chain(core, v11);
+      chain(core, v12);
+    } else {
+      chain(core, address_extension);
+    }
     if (has_matrices) {
       chain(core, v13);
       chain(core, matrices);
@@ -31,13 +39,13 @@ struct Features {
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
 
-  [[nodiscard]] auto required() {
-    return std::array{std::pair{"shaderInt64", &core.features.shaderInt64},
-                      std::pair{"storageBuffer16BitAccess", &v11.storageBuffer16BitAccess},
-                      std::pair{"storageBuffer8BitAccess", &v12.storageBuffer8BitAccess},
-                      std::pair{"bufferDeviceAddress", &v12.bufferDeviceAddress},
-                      std::pair{"scalarBlockLayout", &v12.scalarBlockLayout},
-                      std::pair{"timelineSemaphore", &v12.timelineSemaphore}};
+  [[nodiscard]] VkBool32& addresses() {
+    return is_1_2 ? v12.bufferDeviceAddress : address_extension.bufferDeviceAddress;
+  }
+  [[nodiscard]] auto for_narrow_dialect() { return std::array{&v12.uniformBufferStandardLayout}; }
+  [[nodiscard]] auto for_full_dialect() {
+    return std::array{&core.features.shaderInt64, &v11.storageBuffer16BitAccess,
+                      &v12.storageBuffer8BitAccess};
   }
   [[nodiscard]] auto for_matrices() {
     return std::array{&v12.shaderFloat16, &v12.vulkanMemoryModel, &v13.subgroupSizeControl,
@@ -47,7 +55,10 @@ struct Features {
     return std::array{&bfloat16.shaderBFloat16Type, &bfloat16.shaderBFloat16CooperativeMatrix};
   }
 
+  bool is_1_2;
   VkPhysicalDeviceFeatures2 core{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
+  VkPhysicalDeviceBufferDeviceAddressFeatures address_extension{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_BUFFER_DEVICE_ADDRESS_FEATURES};
   VkPhysicalDeviceVulkan11Features v11{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};
   VkPhysicalDeviceVulkan12Features v12{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   VkPhysicalDeviceVulkan13Features v13{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
@@ -59,6 +70,10 @@ struct Features {
 
 bool are_all_set(const auto& features) {
   return std::ranges::all_of(features, [](const VkBool32* feature) { return *feature == VK_TRUE; });
+}
+
+void set_all(const auto& features) {
+  for (VkBool32* feature : features) *feature = VK_TRUE;
 }
 
 template <typename Properties, VkStructureType kType>
@@ -118,9 +133,10 @@ std::optional<MatrixShape> matrices_of(const PhysicalDevice& physical, bool may_
   constexpr VkSubgroupFeatureFlags kOperations =
       VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
   const bool must_request_lanes = v13.minSubgroupSize != v13.maxSubgroupSize;
+  const bool has_one_rounding = v12.roundingModeIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
   if ((v11.subgroupSupportedOperations & kOperations) != kOperations ||
       v12.shaderRoundingModeRTEFloat16 == VK_FALSE ||
-      v12.roundingModeIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE ||
+      (has_one_rounding && v12.shaderRoundingModeRTEFloat32 == VK_FALSE) ||
       (must_request_lanes && (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0)) {
     return std::nullopt;
   }
@@ -137,44 +153,64 @@ std::optional<MatrixShape> matrices_of(const PhysicalDevice& physical, bool may_
                shape.CType == sums && shape.ResultType == sums;
       });
     };
-    const int lanes = std::clamp<int>(2 * m, v13.minSubgroupSize, v13.maxSubgroupSize);
+    // AMD's waves of 64 halve each lane's share of the sums, which would otherwise spill.
+    const int wanted_lanes = v13.maxSubgroupSize >= 64 ? 4 * m : 2 * m;
+    const int lanes = std::clamp<int>(wanted_lanes, v13.minSubgroupSize, v13.maxSubgroupSize);
     if (lanes >= std::max(m, n) && lanes <= m * n / 4 &&
         has(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR) &&
         has(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT16_KHR)) {
       const bool has_bfloat16 =
           may_have_bfloat16 && has(VK_COMPONENT_TYPE_BFLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR);
-      if (!best) best = MatrixShape{m, n, k, lanes, must_request_lanes, has_bfloat16, n};
+      if (!best) best = MatrixShape{m, n, k, lanes, must_request_lanes, has_bfloat16, has_one_rounding, n};
       if (m == best->m && k == best->k && has_bfloat16 == best->has_bfloat16) best->min_n = n;
     }
   }
   return best;
 }
 
-/// Queries the rest of a device that has Vulkan 1.2 or newer. Returns a feature that it lacks, or nothing.
-std::string query_features(PhysicalDevice& physical, bool is_1_3) {
-  const Extensions extensions = extensions_of(physical);
-  const bool has_matrices = is_1_3 && extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
-  Features features(has_matrices, extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME));
-  instance().vkGetPhysicalDeviceFeatures2(physical.handle, &features.core);
-  for (const auto& [name, feature] : features.required()) {
-    if (*feature == VK_FALSE) return name;
+Dialect dialect_of(const PhysicalDevice& physical, Features& features) {
+  if (!are_all_set(features.for_narrow_dialect()) ||
+      CASCADEKV_PROPERTIES(Vulkan12Properties, VULKAN_1_2_PROPERTIES).shaderSignedZeroInfNanPreserveFloat32 ==
+          VK_FALSE) {
+    return Dialect::baseline;
   }
-  const auto v12 = CASCADEKV_PROPERTIES(Vulkan12Properties, VULKAN_1_2_PROPERTIES);
-  if (v12.shaderSignedZeroInfNanPreserveFloat32 == VK_FALSE) return "shaderSignedZeroInfNanPreserveFloat32";
+  return are_all_set(features.for_full_dialect()) ? Dialect::full : Dialect::narrow;
+}
+
+/// Queries the rest of a device. Returns a feature that it lacks, or nothing.
+std::string query_features(PhysicalDevice& physical) {
+  if (physical.version < VK_API_VERSION_1_1) return "Vulkan 1.1";
+  const Extensions extensions = extensions_of(physical);
+  if (physical.version < VK_API_VERSION_1_2 &&
+      !extensions.contains(VK_KHR_BUFFER_DEVICE_ADDRESS_EXTENSION_NAME)) {
+    return VK_KHR_BUFFER_DEVICE_ADDRESS_EXTENSION_NAME;
+  }
+  const bool is_1_3 = physical.version >= VK_API_VERSION_1_3;
+  const bool has_matrices = is_1_3 && extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
+  Features features(physical.version, has_matrices,
+                    has_matrices && extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME));
+  instance().vkGetPhysicalDeviceFeatures2(physical.handle, &features.core);
+  if (features.addresses() == VK_FALSE) return "bufferDeviceAddress";
   const std::optional<uint32_t> family = compute_queue_family(physical);
   if (!family) return "a compute queue";
 
-  const auto v11 = CASCADEKV_PROPERTIES(Vulkan11Properties, VULKAN_1_1_PROPERTIES);
   instance().vkGetPhysicalDeviceMemoryProperties(physical.handle, &physical.memory);
+  physical.dialect = dialect_of(physical, features);
+  physical.has_timeline_semaphores = features.v12.timelineSemaphore == VK_TRUE;
   physical.queue_family = *family;
-  physical.subgroup_size = static_cast<int>(v11.subgroupSize);
+  physical.subgroup_size =
+      static_cast<int>(CASCADEKV_PROPERTIES(SubgroupProperties, SUBGROUP_PROPERTIES).subgroupSize);
   physical.cores = static_cast<int>(std::max(1U, cores_of(physical, extensions)));
-  physical.largest_allocation = v11.maxMemoryAllocationSize;
+  physical.largest_allocation =
+      CASCADEKV_PROPERTIES(Maintenance3Properties, MAINTENANCE_3_PROPERTIES).maxMemoryAllocationSize;
   if (is_1_3) {
     physical.largest_allocation =
         std::min(physical.largest_allocation,
                  CASCADEKV_PROPERTIES(Vulkan13Properties, VULKAN_1_3_PROPERTIES).maxBufferSize);
   }
+  // The other dialects have no matrices. They store a small element by changing its whole word, which in
+  // imported memory may be partly the host's.
+  if (physical.dialect != Dialect::full) return {};
   if (extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME)) {
     physical.import_alignment =
         CASCADEKV_PROPERTIES(ExternalMemoryHostPropertiesEXT, EXTERNAL_MEMORY_HOST_PROPERTIES_EXT)
@@ -191,13 +227,20 @@ std::vector<PhysicalDevice> find_physical_devices() {
            std::bind_front(instance().vkEnumeratePhysicalDevices, instance().handle))) {
     VkPhysicalDeviceProperties properties{};
     instance().vkGetPhysicalDeviceProperties(handle, &properties);
-    PhysicalDevice& physical = found.emplace_back(PhysicalDevice{.handle = handle,
-                                                                 .name = properties.deviceName,
-                                                                 .type = properties.deviceType,
-                                                                 .limits = properties.limits});
-    physical.missing_feature = properties.apiVersion < VK_API_VERSION_1_2
-                                   ? "Vulkan 1.2"
-                                   : query_features(physical, properties.apiVersion >= VK_API_VERSION_1_3);
+    PhysicalDevice& physical =
+        found.emplace_back(PhysicalDevice{.handle = handle,
+                                          .name = properties.deviceName,
+                                          .version = properties.apiVersion,
+                                          // Nothing in Vulkan says what a device does by default.
+                                          .keeps_half_subnormals = properties.vendorID == kNvidia,
+                                          .type = properties.deviceType,
+                                          .limits = properties.limits});
+    if (instance().is_baseline) {
+      physical.version = std::min(physical.version, VK_API_VERSION_1_1);
+      physical.keeps_half_subnormals = false;
+      physical.limits.maxComputeSharedMemorySize = kPortableSharedBytes;
+    }
+    physical.missing_feature = query_features(physical);
   }
   std::ranges::stable_sort(found, {}, [](const PhysicalDevice& physical) {
     return std::tuple(!physical.missing_feature.empty(), physical.is_software(), !physical.is_discrete());
@@ -214,23 +257,30 @@ const DeviceTraits& PhysicalDevice::traits() const {
 
 std::string PhysicalDevice::description() const {
   std::string summary = text(name, ", subgroups of ", subgroup_size);
+  if (dialect != Dialect::full)
+    summary += dialect == Dialect::narrow ? ", narrow shaders" : ", baseline shaders";
   if (matrices) summary += text(", ", matrices->m, 'x', matrices->n, 'x', matrices->k, " matrices");
   return is_software() ? summary + ", in software" : summary;
 }
 
 VkDevice PhysicalDevice::open() const {
   const bool has_bfloat16 = matrices && matrices->has_bfloat16;
-  Features features(matrices.has_value(), has_bfloat16);
+  Features features(version, matrices.has_value(), has_bfloat16);
   std::vector<const char*> extensions;
-  for (const auto& required : features.required()) *required.second = VK_TRUE;
+  features.addresses() = VK_TRUE;
+  features.v12.timelineSemaphore = has_timeline_semaphores ? VK_TRUE : VK_FALSE;
+  if (dialect >= Dialect::narrow) set_all(features.for_narrow_dialect());
+  if (dialect == Dialect::full) set_all(features.for_full_dialect());
+  if (!features.is_1_2) extensions.push_back(VK_KHR_BUFFER_DEVICE_ADDRESS_EXTENSION_NAME);
+  if (extensions_of(*this).contains(kPortabilitySubset)) extensions.push_back(kPortabilitySubset);
   if (import_alignment != 0) extensions.push_back(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
   if (matrices) {
     extensions.push_back(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
-    for (VkBool32* feature : features.for_matrices()) *feature = VK_TRUE;
+    set_all(features.for_matrices());
   }
   if (has_bfloat16) {
     extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
-    for (VkBool32* feature : features.for_bfloat16()) *feature = VK_TRUE;
+    set_all(features.for_bfloat16());
   }
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

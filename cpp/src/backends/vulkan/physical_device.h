@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/vulkan/loader.h"
+#include "backends/vulkan/shaders.h"
 
 namespace cascadekv::vulkan {
 
@@ -17,7 +18,8 @@ struct MatrixShape {
   int lanes;                ///< The subgroup size to run them with.
   bool must_request_lanes;  ///< The device has other subgroup sizes too, so a pipeline must ask for this one.
   bool has_bfloat16;
-  int min_n;  ///< The smallest n of the usable shapes that have this m and k.
+  bool has_one_rounding;  ///< A shader must round floats of all widths in the same way.
+  int min_n;              ///< The smallest n of the usable shapes that have this m and k.
 };
 
 /// Vulkan does not report a device's speed, so these are typical of its type.
@@ -33,10 +35,17 @@ inline constexpr DeviceTraits kDiscreteGpu{1, 20, 32768};
 inline constexpr DeviceTraits kIntegratedGpu{3, 6, 8192};
 inline constexpr DeviceTraits kSoftwareDriver{100, 0.5, 1024};
 
+/// Every device has this much for a workgroup.
+inline constexpr uint32_t kPortableSharedBytes = 16384;
+
 struct PhysicalDevice {
   VkPhysicalDevice handle = nullptr;
   std::string name;
   std::string missing_feature;  ///< Empty unless the device lacks something that the back end needs.
+  uint32_t version = 0;         ///< Of Vulkan, as far as the back end uses it.
+  Dialect dialect = Dialect::baseline;
+  bool has_timeline_semaphores = false;
+  bool keeps_half_subnormals = false;  ///< It is known not to flush subnormal float16 values to zero.
   VkPhysicalDeviceType type{};
   VkPhysicalDeviceLimits limits{};
   VkPhysicalDeviceMemoryProperties memory{};

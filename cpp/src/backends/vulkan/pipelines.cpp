@@ -6,9 +6,8 @@ namespace cascadekv::vulkan {
 
 Pipelines::Pipelines(const PhysicalDevice& physical, const Driver& driver)
     : physical_(physical), driver_(driver) {
-  const VkDescriptorSetLayoutBinding arguments{.descriptorType = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
-                                               .descriptorCount = 1,
-                                               .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
+  const VkDescriptorSetLayoutBinding arguments{
+      .descriptorType = arguments_type(), .descriptorCount = 1, .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
   const VkDescriptorSetLayoutCreateInfo set{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
                                             .bindingCount = 1,
                                             .pBindings = &arguments};
@@ -22,14 +21,20 @@ Pipelines::Pipelines(const PhysicalDevice& physical, const Driver& driver)
   check(driver.vkCreatePipelineLayout(driver.device, &layout, nullptr, &layout_), "create a layout");
 }
 
+VkDescriptorType Pipelines::arguments_type() const {
+  return physical_.dialect == Dialect::baseline ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER_DYNAMIC
+                                                : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC;
+}
+
 VkPipeline Pipelines::get(Shader shader, const Specialization& constants) {
   const std::scoped_lock lock(mutex_);
   VkPipeline& pipeline = compiled_[shader][constants];
-  if (pipeline == VK_NULL_HANDLE) pipeline = compile(shader(), constants);
+  if (pipeline == VK_NULL_HANDLE) pipeline = compile(shader(physical_.dialect), constants);
   return pipeline;
 }
 
-VkPipeline Pipelines::compile(Spirv code, const Specialization& constants) const {
+VkPipeline Pipelines::compile(Spirv code, Specialization constants) const {
+  constants.keeps_half_subnormals = physical_.keeps_half_subnormals ? 1 : 0;
   // Constant 0 is the workgroup size, and the members follow from 1.
   std::array<VkSpecializationMapEntry, 1 + sizeof(Specialization) / sizeof(int32_t)> entries{};
   for (uint32_t id = 0; id < entries.size(); ++id) {

@@ -29,6 +29,8 @@ struct Specialization {
   int32_t k = 0;
   int32_t has_cap_or_mask = 0;
   int32_t is_software = 0;
+  int32_t keeps_half_subnormals = 0;  ///< Pipelines sets it for the device.
+  int32_t parked_dim = 0;
 
   auto operator<=>(const Specialization&) const = default;
 };
@@ -39,17 +41,18 @@ struct PushConstants {
   int32_t pass = 0;
 };
 
-/// All shaders have one layout: the push constants, and their arguments in a uniform buffer.
+/// All shaders have one layout: the push constants, and their arguments in a buffer.
 class Pipelines {
  public:
   Pipelines(const PhysicalDevice& physical, const Driver& driver);
 
+  [[nodiscard]] VkDescriptorType arguments_type() const;
   [[nodiscard]] VkDescriptorSetLayout set_layout() const { return set_layout_; }
   [[nodiscard]] VkPipelineLayout layout() const { return layout_; }
   VkPipeline get(Shader shader, const Specialization& constants);
 
  private:
-  [[nodiscard]] VkPipeline compile(Spirv code, const Specialization& constants) const;
+  [[nodiscard]] VkPipeline compile(Spirv code, Specialization constants) const;
 
   const PhysicalDevice& physical_;
   const Driver& driver_;

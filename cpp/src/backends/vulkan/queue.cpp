@@ -54,14 +54,11 @@ Queue::Queue(const PhysicalDevice& physical, const Driver& driver, const Pipelin
     : physical_(physical),
       driver_(driver),
       layout_(pipelines.layout()),
-      uniforms_(physical, driver, MemoryUse::uniforms, kBatches * kCommandsPerBatch * kUniformBytes) {
+      uniforms_(physical, driver, MemoryUse::uniforms, kBatches * kCommandsPerBatch * kUniformBytes),
+      timeline_(Timeline::create(physical, driver)) {
   driver.vkGetDeviceQueue(driver.device, physical.queue_family, 0, &queue_);
-  const VkSemaphoreTypeCreateInfo counting{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
-                                           .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
-  const VkSemaphoreCreateInfo semaphore{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &counting};
-  check(driver.vkCreateSemaphore(driver.device, &semaphore, nullptr, &timeline_), "create a semaphore");
   create_batches();
-  bind_uniforms(pipelines.set_layout());
+  bind_uniforms(pipelines);
 }
 
 void Queue::create_batches() {
@@ -78,8 +75,9 @@ void Queue::create_batches() {
   }
 }
 
-void Queue::bind_uniforms(VkDescriptorSetLayout layout) {
-  const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1};
+void Queue::bind_uniforms(const Pipelines& pipelines) {
+  VkDescriptorSetLayout layout = pipelines.set_layout();
+  const VkDescriptorPoolSize size{pipelines.arguments_type(), 1};
   const VkDescriptorPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
                                         .maxSets = 1,
                                         .poolSizeCount = 1,
@@ -189,16 +187,7 @@ void Queue::submit() {
   add_barrier(driver_, commands, VK_PIPELINE_STAGE_HOST_BIT,
               VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
   check_alive(driver_.vkEndCommandBuffer(commands), "record work");
-  const VkTimelineSemaphoreSubmitInfo signal{.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
-                                             .signalSemaphoreValueCount = 1,
-                                             .pSignalSemaphoreValues = &timeline_value};
-  const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
-                          .pNext = &signal,
-                          .commandBufferCount = 1,
-                          .pCommandBuffers = &commands,
-                          .signalSemaphoreCount = 1,
-                          .pSignalSemaphores = &timeline_};
-  check_alive(driver_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "submit work");
+  check_alive(timeline_->submit(queue_, commands, timeline_value), "submit work");
   submitted_ = timeline_value;
   open_commands_ = 0;
   open_time_ = 0;
@@ -209,21 +198,16 @@ VkResult Queue::block_until(uint64_t timeline_value) const {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!physical_.is_software() && std::chrono::steady_clock::now() < deadline) {
     uint64_t reached = 0;
-    const VkResult result = driver_.vkGetSemaphoreCounterValue(driver_.device, timeline_, &reached);
+    const VkResult result = timeline_->count_finished(reached);
     if (result != VK_SUCCESS || reached >= timeline_value) return result;
     std::this_thread::yield();
   }
-  const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
-                                 .semaphoreCount = 1,
-                                 .pSemaphores = &timeline_,
-                                 .pValues = &timeline_value};
-  return driver_.vkWaitSemaphores(driver_.device, &info, UINT64_MAX);
+  return timeline_->wait(timeline_value);
 }
 
 uint64_t Queue::poll() {
   uint64_t reached = 0;
-  check_alive(driver_.vkGetSemaphoreCounterValue(driver_.device, timeline_, &reached),
-              "check on queued work");
+  check_alive(timeline_->count_finished(reached), "check on queued work");
   if (reached > submitted_)
     check_alive(VK_ERROR_DEVICE_LOST, "finish queued work");  // Some drivers report a lost device this way.
   while (done_ < reached) {

@@ -12,6 +12,7 @@
 
 #include "backends/vulkan/block.h"
 #include "backends/vulkan/pipelines.h"
+#include "backends/vulkan/timeline.h"
 
 namespace cascadekv::vulkan {
 
@@ -51,7 +52,7 @@ class Queue {
   void try_to_finish() noexcept;
 
  private:
-  static constexpr size_t kBatches = 16;
+  static constexpr size_t kBatches = Timeline::kMaxInFlight;
   static constexpr size_t kCommandsPerBatch = 128;
 
   using Resources = std::vector<std::shared_ptr<void>>;
@@ -67,7 +68,7 @@ class Queue {
   class Lock;
 
   void create_batches();
-  void bind_uniforms(VkDescriptorSetLayout layout);
+  void bind_uniforms(const Pipelines& pipelines);
   VkCommandBuffer next_command(double time, bool overlaps);
   [[nodiscard]] bool is_worth_submitting() const;
   void submit();
@@ -79,8 +80,8 @@ class Queue {
   const Driver& driver_;
   VkPipelineLayout layout_;
   Block uniforms_;  // One slot for each command of each batch.
+  std::unique_ptr<Timeline> timeline_;
   VkQueue queue_ = nullptr;
-  VkSemaphore timeline_ = VK_NULL_HANDLE;
   VkDescriptorSet descriptors_ = VK_NULL_HANDLE;
 
   std::mutex mutex_;

@@ -25,7 +25,8 @@ struct PortableTraits {
   static constexpr int32_t kMinPaddedDim = 64;
   static constexpr std::array kTiles{TileClass{4, 40, 5000}, TileClass{8, 60, 5000},
                                      TileClass{16, 100, 5000}};
-  /// A software driver takes seconds to compile each pipeline, so it gets only this tile.
+  /// A software driver takes seconds to compile each pipeline, so it gets only one tile: the widest that
+  /// fits, up to this.
   static constexpr int32_t kSoftwareRows = 8;
 
   /// A thread adds up to 1,024 values in a row, which keeps its float32 sum within the accuracy bound.
@@ -36,6 +37,9 @@ struct PortableTraits {
     return rows * (4 * padded_dim + 4 * kPortableThreads + 128) + 8 * kPortableThreads;
   }
 };
+
+static_assert(PortableTraits::shared_bytes(PortableTraits::kTiles[0].rows, kMaxQkDim) <=
+              kPortableSharedBytes);
 
 /// shaders/attend_cooperative.glsl
 struct CooperativeTraits {
@@ -56,11 +60,17 @@ struct CooperativeTraits {
   /// keep memory busy, and few enough to wait in registers.
   static constexpr int32_t kMaxKeyBytesForLongStep = 128;
 
+  /// On AMD, a matrix of queries takes 8 registers of every lane. Past this dim they would spill, so all but
+  /// kHeldDim channels stay in shared memory.
+  static constexpr int32_t kMaxDimForHeldQueries = 160;
+  static constexpr int32_t kHeldDim = 128;
+
   static constexpr uint32_t shared_bytes(const Specialization& constants) {
     const int32_t tiles = std::max(constants.rows, 2 * constants.step_keys) * (constants.padded_dim / 8 + 1);
     const int32_t scratch = constants.rows * (constants.n / 4 + 1);
     const int32_t addresses = constants.threads;
-    return 16 * (tiles + scratch + addresses);
+    const int32_t parked = constants.parked_dim == 0 ? 0 : constants.rows * (constants.parked_dim / 8 + 1);
+    return 16 * (tiles + parked + scratch + addresses);
   }
 };
 

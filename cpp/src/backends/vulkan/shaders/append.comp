@@ -3,7 +3,7 @@
 #include "elements.glsl"
 #include "views.glsl"
 
-layout(binding = 0, scalar) uniform AppendUniforms {
+ARGUMENTS AppendUniforms {
   PagesView k_pages;
   PagesView v_pages;
   HeadScales k_scale;
@@ -11,8 +11,8 @@ layout(binding = 0, scalar) uniform AppendUniforms {
   RowsView k;
   RowsView v;
   IndexView slots;
-  uint64_t bad_slot;  // Host-visible: where a slot outside the cache is reported.
-  int64_t pages;
+  Address bad_slot;  // Host-visible: where a slot outside the cache is reported.
+  Long pages;
   int page_size;
   int kv_heads;
   int qk_dim;
@@ -22,7 +22,7 @@ layout(binding = 0, scalar) uniform AppendUniforms {
 }
 arguments;
 
-layout(buffer_reference, buffer_reference_align = 8) writeonly buffer BadSlot { int64_t slot; };
+layout(buffer_reference, buffer_reference_align = 8) writeonly buffer BadSlot { Long slot; };
 
 const int kSkippedSlot = -1;
 
@@ -45,14 +45,14 @@ float rounded_quotient(float dividend, float divisor) {
   return sign(rough) * ldexp(float(mantissa), top_exponent - bottom_exponent - places);
 }
 
-void store(PagesView pages, HeadScales scales, RowsView rows, int dim, int token, int64_t page, int slot,
+void store(PagesView pages, HeadScales scales, RowsView rows, int dim, int token, Long page, int slot,
            int head, int quad) {
   const int count = dim - 4 * quad;
   if (count <= 0) return;
   const int dtype = arguments.cache_dtype;
-  const uint64_t source = advanced(address_in(rows, token, head), 4 * quad, kInputType);
-  const uint64_t target =
-      advanced(address_in(pages, dtype, page, slot, head), quad * pages.quad_stride, dtype);
+  const Address source = advanced(address_in(rows, token, head), 4 * quad, kInputType);
+  const Address target =
+      advanced(address_in(pages, dtype, page, slot, head), times(quad, pages.quad_stride), dtype);
   const uvec4 bits = load_quad_bits(source, kInputType, count, is_whole_quad(source, kInputType, count));
   if (dtype == kInputType) {
     store_quad_bits(target, kInputType, count, bits);
@@ -70,14 +70,14 @@ void main() {
   const uint quads_per_head = (max(arguments.qk_dim, arguments.v_dim) + 3) / 4;
   const int head = int(index / quads_per_head);
   const int quad = int(index % quads_per_head);
-  const int64_t position = index_at(arguments.slots, token);
-  if (position == kSkippedSlot || head >= arguments.kv_heads) return;
-  const int64_t page = position / arguments.page_size;
-  if (position < 0 || page >= arguments.pages) {
-    if (index == 0) BadSlot(arguments.bad_slot).slot = position;
+  const Long position = index_at(arguments.slots, token);
+  if (position == as_long(kSkippedSlot) || head >= arguments.kv_heads) return;
+  const Long page = quotient(position, arguments.page_size);
+  if (is_negative(position) || !is_less(page, arguments.pages)) {
+    if (index == 0) BadSlot(pointer(arguments.bad_slot)).slot = position;
     return;
   }
-  const int slot = int(position - page * arguments.page_size);
+  const int slot = as_int(position) - as_int(page) * arguments.page_size;
   store(arguments.k_pages, arguments.k_scale, arguments.k, arguments.qk_dim, token, page, slot, head, quad);
   store(arguments.v_pages, arguments.v_scale, arguments.v, arguments.v_dim, token, page, slot, head, quad);
 }

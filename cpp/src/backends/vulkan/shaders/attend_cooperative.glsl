@@ -17,6 +17,9 @@
 
 // RoundingModeRTE for float16: conversions round to nearest even.
 spirv_execution_mode(capabilities = [4467], 4462, 16);
+#ifdef ROUNDS_ALL_WIDTHS_ALIKE
+spirv_execution_mode(capabilities = [4467], 4462, 32);
+#endif
 
 layout(constant_id = 5) const int kPaddedDim = 128;  // A multiple of 32 that is no less than either dim.
 layout(constant_id = 6) const int kQkDim = 128;
@@ -27,6 +30,8 @@ layout(constant_id = 10) const int kN = 16;
 layout(constant_id = 11) const int kK = 16;
 layout(constant_id = 12) const bool kHasCapOrMask = false;
 layout(constant_id = 13) const bool kIsSoftware = false;
+// The last channels of the queries, which stay in shared memory because registers are short.
+layout(constant_id = 15) const int kParkedDim = 0;
 
 #define MatrixA coopmat<Operand, gl_ScopeSubgroup, kM, kK, gl_MatrixUseA>
 #define MatrixB coopmat<Operand, gl_ScopeSubgroup, kK, kN, gl_MatrixUseB>
@@ -42,14 +47,16 @@ const float kWeightBits = 12.0;
 const float kRescaleThreshold = 3.9;
 // The running maximum of a row that has seen no key.
 const float kLowestFloat = -3.4028234e38;
-// A float8 value x is staged as x / 256.
-const float kStagedScale = kInputType == kFloat8 ? 256.0 : 1.0;
+// A float8 value x is staged as x / 256 if the device can take that, because it is the quickest to make.
+const float kStagedScale = kInputType == kFloat8 && kKeepsHalfSubnormals ? 256.0 : 1.0;
 
 const int kLanes = kThreads / (kRows / kM);
 const int kLanesPerRow = kLanes / kM;  // 1, 2 or 4.
 const int kOwnQuads = kN / 4 / kLanesPerRow;
 // 2 or 4. Loops over these are unrolled by hand, since a driver may not unroll a loop that has a barrier.
 const int kKeyTiles = kStepKeys / kN;
+// Stands for 2 in code for four tiles. RADV crashes on an index past an array's end, even in dead code.
+const int kLastPair = kKeyTiles - 2;
 const int kChannelTiles = kPaddedDim / kN;
 // An octet is eight channels, and fills one uvec4 once staged. An odd pitch avoids bank conflicts.
 const int kOctets = kPaddedDim / 8;
@@ -58,15 +65,18 @@ const int kOwnOctets = (kStepKeys * kOctets + kThreads - 1) / kThreads;
 const int kScratchPitch = kN / 4 + 1;
 const int kKeyTile = 0;
 const int kValueTile = kStepKeys * kPitch;
+const int kParkedTile = (kRows > 2 * kStepKeys ? kRows : 2 * kStepKeys) * kPitch;
+const int kParkedPitch = kParkedDim == 0 ? 0 : kParkedDim / 8 + 1;
+const int kHeldDim = kPaddedDim - kParkedDim;
 
-// A step's K and V. The queries pass through it first, and the sums last.
-shared uvec4 tiles[(kRows > 2 * kStepKeys ? kRows : 2 * kStepKeys) * kPitch];
+// A step's K and V, and then the parked channels. The queries pass through it first, and the sums last.
+shared uvec4 tiles[kParkedTile + kRows * kParkedPitch];
 // For each row, one matrix of floats or of weights.
 shared uvec4 scratch[kRows * kScratchPitch];
 // Where the next kThreads keys are, in K and in V.
 shared u64vec2 addresses[kThreads];
 
-MatrixA queries[kPaddedDim / kK];
+MatrixA queries[kHeldDim / kK];
 Floats logits[kKeyTiles];
 float maximum;  // Of own_row().
 
@@ -107,7 +117,7 @@ layout(buffer_reference, buffer_reference_align = 8) readonly buffer NarrowOctet
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer WideOctet { uvec4 bits; };
 
 // An octet as it is stored. Channels past the dim are 0.
-uvec4 load_octet(uint64_t address, int64_t quad_stride, int dtype, int dim, int octet) {
+uvec4 load_octet(Address address, Long quad_stride, int dtype, int dim, int octet) {
   const int count = dim - 8 * octet;
   if (dim < kPaddedDim && count <= 0) return uvec4(0);
   if (kVectorWidth == 8) {
@@ -123,8 +133,18 @@ uvec4 load_octet(uint64_t address, int64_t quad_stride, int dtype, int dim, int 
   return dtype == kFloat8 ? uvec4(low.x, high.x, 0, 0) : uvec4(low.xy, high.xy);
 }
 
+// For values that an operand holds exactly.
+uvec2 exact_operands(vec4 values) {
+  if (kOperandType == kFloat16) return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+  return packed(floatBitsToUint(values) >> 16, 2).xy;
+}
+
 uvec4 as_operands(uvec4 stored) {
   if (kInputType != kFloat8) return stored;
+  if (!kKeepsHalfSubnormals) {
+    return uvec4(exact_operands(float8_quad_as_floats(stored.x)),
+                 exact_operands(float8_quad_as_floats(stored.y)));
+  }
   uvec4 pairs = uvec4(float8_quad_as_halves(stored.x), float8_quad_as_halves(stored.y));
   if (kOperandType == kFloat16) return pairs;
   [[unroll]] for (int pair = 0; pair < 4; ++pair) {
@@ -183,26 +203,39 @@ void store_addresses(Task task, KeyLocation location) {
       u64vec2(address_in(arguments.k, task, location), address_in(arguments.v, task, location));
 }
 
-void load_queries(Row row) {
-  const uint64_t address = address_in(arguments.q, row.query.row, row.head);
+void stage_queries(Row row) {
+  const Address address = address_in(arguments.q, row.query.row, row.head);
   [[unroll]] for (int first = 0; first < kOctets; first += kLanesPerRow) {
     const int octet = first + lane_in_row();
-    tiles[own_row() * kPitch + octet] = load_octet(address, 4, kOperandType, kQkDim, octet);
+    const int row_start =
+        8 * first < kHeldDim ? own_row() * kPitch : kParkedTile + own_row() * kParkedPitch - kHeldDim / 8;
+    tiles[row_start + octet] = load_octet(address, 4, kOperandType, kQkDim, octet);
   }
+}
+
+// Also for a subgroup without rows. Set under a condition, each 16-bit element takes a register in RADV.
+void load_queries() {
   sync_subgroup();
-  [[unroll]] for (int tile = 0; tile < kPaddedDim / kK; ++tile) {
+  [[unroll]] for (int tile = 0; tile < kHeldDim / kK; ++tile) {
     coopMatLoad(queries[tile], tiles, first_row() * kPitch + tile * kK / 8, kPitch, kByRows);
+  }
+}
+
+void multiply_keys(MatrixA query, int channel) {
+  [[unroll]] for (int tile = 0; tile < kKeyTiles; ++tile) {
+    MatrixB keys;
+    coopMatLoad(keys, tiles, kKeyTile + tile * kN * kPitch + channel / 8, kPitch, kByColumns);
+    logits[tile] = coopMatMulAdd(query, keys, logits[tile]);
   }
 }
 
 void compute_logits() {
   [[unroll]] for (int tile = 0; tile < kKeyTiles; ++tile) logits[tile] = Floats(0.0);
-  [[unroll]] for (int depth = 0; depth < kPaddedDim / kK; ++depth) {
-    [[unroll]] for (int tile = 0; tile < kKeyTiles; ++tile) {
-      MatrixB keys;
-      coopMatLoad(keys, tiles, kKeyTile + tile * kN * kPitch + depth * kK / 8, kPitch, kByColumns);
-      logits[tile] = coopMatMulAdd(queries[depth], keys, logits[tile]);
-    }
+  [[unroll]] for (int tile = 0; tile < kHeldDim / kK; ++tile) multiply_keys(queries[tile], tile * kK);
+  [[unroll]] for (int channel = 0; channel < kParkedDim; channel += kK) {
+    MatrixA parked;
+    coopMatLoad(parked, tiles, kParkedTile + first_row() * kParkedPitch + channel / 8, kParkedPitch, kByRows);
+    multiply_keys(parked, kHeldDim + channel);
   }
 }
 
@@ -274,7 +307,8 @@ void update_row_maxima(Row row, int first_key, LogitScale scaling) {
   float highest = max(mask_tile(0, row, first_key, scaling), mask_tile(1, row, first_key, scaling));
   highest = max(maximum, highest);
   if (kKeyTiles == 4) {
-    highest = max(highest, max(mask_tile(2, row, first_key, scaling), mask_tile(3, row, first_key, scaling)));
+    highest = max(highest, max(mask_tile(kLastPair, row, first_key, scaling),
+                               mask_tile(kLastPair + 1, row, first_key, scaling)));
   }
   if (kLanesPerRow > 1) highest = max(highest, subgroupShuffleXor(highest, 1));
   if (kLanesPerRow > 2) highest = max(highest, subgroupShuffleXor(highest, 2));
@@ -389,7 +423,7 @@ void store_half(Epilogue epilogue, int first_channel) {
   const Target target = epilogue.target;
   const int own = own_row() * kPitch + lane_in_row();
   const int channel = first_channel + 4 * lane_in_row();
-  const uint64_t address = advanced(target.address, channel, target.dtype);
+  const Address address = advanced(target.address, channel, target.dtype);
   if (kVDim == kPaddedDim && dispatch.pass == 0 && is_whole_quad(address, target.dtype, 4)) {
     vec4 quads[kOctets / kLanesPerRow];
     [[unroll]] for (int index = 0; index < quads.length(); ++index) {
@@ -446,7 +480,8 @@ void main() {
   barrier();
   fetch(0);
   KeyLocation location = locate_key(task, key_begin + kThreads + thread_index());
-  if (has_rows) load_queries(row);
+  if (has_rows) stage_queries(row);
+  load_queries();
   const bool converts_in_place = can_convert_in_place();
   barrier();
 
@@ -478,7 +513,7 @@ void main() {
       const bool rescales = subgroupAny(needs_rescale(scaling));
       if (any(bvec3(scaling.is_early, !is_all_visible, rescales))) update_row_maxima(row, first_key, scaling);
       accumulate_values(0, scaling, converts_in_place);
-      if (kKeyTiles == 4) accumulate_values(2, scaling, converts_in_place);
+      if (kKeyTiles == 4) accumulate_values(kLastPair, scaling, converts_in_place);
     }
     barrier();
   }

@@ -23,7 +23,7 @@ const int kPartialResults = 8;  // A reduction over the threads goes through thi
 shared vec4 channels[kQkQuads * kRows];     // The queries, and at the end the sums.
 shared vec4 by_key[kRowQuads * kStepKeys];  // First logits, then softmax weights.
 shared vec4 partial_results[kRowQuads * kPartialResults];
-shared uint64_t value_addresses[kStepKeys];
+shared Address value_addresses[kStepKeys];
 shared Row rows[kRows];
 shared Epilogue epilogues[kRows];
 
@@ -31,10 +31,10 @@ vec4 maxima[kRowQuads];
 vec4 totals[kRowQuads];  // Of this thread's keys only.
 vec4 sums[kRows];
 
-uvec4 load_cached(PagesView view, int dim, uint64_t address, int quad) {
+uvec4 load_cached(PagesView view, int dim, Address address, int quad) {
   const int count = dim - 4 * quad;
   if (count <= 0) return uvec4(0);
-  address = advanced(address, quad * view.quad_stride, kInputType);
+  address = advanced(address, times(quad, view.quad_stride), kInputType);
   return load_quad_bits(address, kInputType, count, kVectorWidth > 1);
 }
 
@@ -45,7 +45,7 @@ void load_queries(Task task) {
   for (int index = thread_index(); index < kQkQuads * kRows; index += kThreads) {
     const Row row = rows[index / kQkQuads];
     const int quad = index % kQkQuads;
-    const uint64_t address = advanced(address_in(arguments.q, row.query.row, row.head), 4 * quad, dtype);
+    const Address address = advanced(address_in(arguments.q, row.query.row, row.head), 4 * quad, dtype);
     channels[quad * kRows + index / kQkQuads] = load_quad(address, dtype, arguments.qk_dim - 4 * quad);
   }
   barrier();
@@ -57,7 +57,7 @@ void compute_logits(Task task, int key, float scale) {
   [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) products[row_quad] = vec4(0);
   if (key < task.item.key_end) {
     const KeyLocation location = locate_key(task, key);
-    const uint64_t address = address_in(arguments.k, task, location);
+    const Address address = address_in(arguments.k, task, location);
     value_addresses[thread_index()] = address_in(arguments.v, task, location);
     [[dont_unroll]] for (int first = 0; 4 * first < arguments.qk_dim; first += kBatch) {
       uvec4 loaded[kBatch];
@@ -112,10 +112,10 @@ void online_softmax() {
   reduce_keys(false);
   [[unroll]] for (int row_quad = 0; row_quad < kRowQuads; ++row_quad) {
     const vec4 raised = max(maxima[row_quad], reduced(row_quad, false));
-    const vec4 shifts = mix(raised, vec4(0), equal(raised, vec4(-kInfinity)));
+    const vec4 shifts = mix(raised, vec4(0), is_minus_infinity(raised));
     const int own = row_quad * kStepKeys + thread_index();
-    precise const vec4 rescales = exp2((maxima[row_quad] - shifts) * kLog2E);
-    precise const vec4 weights = exp2((by_key[own] - shifts) * kLog2E);
+    precise const vec4 rescales = exp2_or_nan((maxima[row_quad] - shifts) * kLog2E);
+    precise const vec4 weights = exp2_or_nan((by_key[own] - shifts) * kLog2E);
     by_key[own] = weights;
     maxima[row_quad] = raised;
     totals[row_quad] = totals[row_quad] * rescales + weights;
@@ -131,7 +131,7 @@ void accumulate_values(int keys) {
     [[unroll]] for (int key = 0; key < kBatch; ++key) {
       loaded[key] = uvec4(0);
       if (first + key < keys) {
-        const uint64_t address = value_addresses[first + key];
+        const Address address = value_addresses[first + key];
         loaded[key] = load_cached(arguments.v, arguments.v_dim, address, thread_index() % kQuads);
       }
     }

@@ -17,6 +17,9 @@ _OP_DECORATE, _OP_MEMBER_DECORATE = 71, 72
 _BLOCK, _OFFSET = 2, 35
 _PHYSICAL_STORAGE_BUFFER = 5349
 
+# The structs that stand for 64-bit integers where a device has none.
+_WORD_PAIRS = {"Address": "std::uint64_t", "Long": "std::int64_t"}
+
 
 def _string(words: Sequence[int]) -> str:
     return struct.pack(f"<{len(words)}I", *words).split(b"\0")[0].decode()
@@ -59,10 +62,12 @@ class _Module:
 
     def shared_structs(self) -> list[int]:
         """Those that lie in memory, except the blocks that only give an address its type."""
-        return sorted(self.member_offsets.keys() - (self.blocks & self.reached_by_address))
+        structs = self.member_offsets.keys() - (self.blocks & self.reached_by_address)
+        return sorted(struct_id for struct_id in structs if self.names[struct_id] not in _WORD_PAIRS)
 
     def type_name(self, type_id: int) -> str:
-        return self.scalars.get(type_id) or self.names[type_id]
+        name = self.scalars.get(type_id) or self.names[type_id]
+        return _WORD_PAIRS.get(name, name)
 
 
 def _struct_checks(module: _Module, struct_id: int) -> Iterator[str]:

@@ -6,20 +6,20 @@
 #include "states.glsl"
 
 struct SetsView {
-  uint64_t data;
-  int64_t row_stride;
-  int64_t set_stride;
-  int64_t head_stride;
+  Address data;
+  Long row_stride;
+  Long set_stride;
+  Long head_stride;
   int dtype_word;
   int padding;
 };
 
-layout(binding = 0, scalar) uniform MergeUniforms {
+ARGUMENTS MergeUniforms {
   SetsView values;
   SetsView lse;
   IndexView indptr;
   IndexView live_rows;
-  uint64_t listed;
+  Address listed;
   Destination result;
   float lse_to_natural;
   int heads;
@@ -36,7 +36,7 @@ struct MergeRow {
   int slots;
 };
 
-layout(buffer_reference, scalar, buffer_reference_align = 4) readonly buffer MergeRows { MergeRow at[]; };
+layout(buffer_reference, buffer_reference_align = 4) readonly buffer MergeRows { MergeRow at[]; };
 
 const int kBatch = 4;  // Loads that are in flight together.
 // A thread sums this many sets from zero and then adds that sum, which bounds the rounding error of a long
@@ -60,19 +60,22 @@ struct SetRange {
 };
 
 SetRange range_of(int index) {
-  if (arguments.listed != kNull) {
-    const MergeRow listed = MergeRows(unhoisted(arguments.listed)).at[index];
+  if (!is_null(arguments.listed)) {
+    const MergeRow listed = MergeRows(pointer(unhoisted(arguments.listed))).at[index];
     return SetRange(listed.row, listed.first_slot, listed.first_slot + listed.slots, true);
   }
-  if (arguments.indptr.data == kNull) return SetRange(index, 0, arguments.sets, true);
-  const int64_t begin = index_at(arguments.indptr, index);
-  const int64_t end = index_at(arguments.indptr, index + 1);
-  if (begin < 0 || end < begin || end > arguments.sets) return SetRange(index, 0, 0, false);
-  return SetRange(index, int(begin), int(end), true);
+  if (is_null(arguments.indptr.data)) return SetRange(index, 0, arguments.sets, true);
+  const Long begin = index_at(arguments.indptr, index);
+  const Long end = index_at(arguments.indptr, index + 1);
+  if (is_negative(begin) || is_less(end, begin) || is_less(as_long(arguments.sets), end)) {
+    return SetRange(index, 0, 0, false);
+  }
+  return SetRange(index, as_int(begin), as_int(end), true);
 }
 
-uint64_t address_in(SetsView view, int dtype, int row, int set, int head) {
-  return advanced(view.data, row * view.row_stride + set * view.set_stride + head * view.head_stride, dtype);
+Address address_in(SetsView view, int dtype, int row, int set, int head) {
+  const Long offset = plus(times(row, view.row_stride), times(set, view.set_stride));
+  return advanced(view.data, plus(offset, times(head, view.head_stride)), dtype);
 }
 
 void raise_maximum(float candidate) {
@@ -93,7 +96,7 @@ void merge_pass(int index, int first_set, int end, int head, int channel) {
       loaded[in_batch] = uvec4(0);
       if (set >= end) continue;
       lse[in_batch] = load_float(address_in(arguments.lse, kFloat32, index, set, head), kFloat32);
-      const uint64_t values =
+      const Address values =
           advanced(address_in(arguments.values, kInputType, index, set, head), channel, kInputType);
       loaded[in_batch] = load_quad_bits(values, kInputType, arguments.dim - channel, kVectorWidth > 1);
     }
@@ -104,7 +107,7 @@ void merge_pass(int index, int first_set, int end, int head, int channel) {
     }
     raise_maximum(highest);
     [[unroll]] for (int in_batch = 0; in_batch < kBatch; ++in_batch) {
-      if (lse[in_batch] == -kInfinity) continue;
+      if (is_minus_infinity(lse[in_batch])) continue;
       const float weight = relative_exp(lse[in_batch], shift_for(maximum));
       total += weight;
       sums += weight * widened(loaded[in_batch], kInputType);
@@ -156,7 +159,9 @@ void combine_splits(int threads_per_split) {
 
 void main() {
   const int index = int(group_index() / arguments.groups_per_row);
-  if (arguments.live_rows.data != kNull && index >= index_at(arguments.live_rows, 0)) return;
+  if (!is_null(arguments.live_rows.data) && !is_less(as_long(index), index_at(arguments.live_rows, 0))) {
+    return;
+  }
   const int threads_per_split = quotient(kThreads, arguments.splits);
   const int split = quotient(thread_index(), threads_per_split);
   const uint first_quad = group_index() % arguments.groups_per_row * threads_per_split;

@@ -9,10 +9,10 @@ struct StateView {
   RowsView lse;
 };
 
-layout(binding = 0, scalar) uniform MergePairUniforms {
+ARGUMENTS MergePairUniforms {
   StateView a;
   StateView b;
-  uint64_t row_mask;
+  Address row_mask;
   Destination result;
   float lse_to_natural;
   int heads;
@@ -26,15 +26,15 @@ float lse_of(StateView state, int row, int head) {
 }
 
 vec4 weighted(StateView state, float lse, float shift, int row, int head, int channel) {
-  if (lse == -kInfinity) return vec4(0);
+  if (is_minus_infinity(lse)) return vec4(0);
   const int dtype = dtype_of(state.out_);
-  const uint64_t address = advanced(address_in(state.out_, row, head), channel, dtype);
+  const Address address = advanced(address_in(state.out_, row, head), channel, dtype);
   return relative_exp(lse, shift) * load_quad(address, dtype, arguments.dim - channel);
 }
 
 void main() {
   const int row = int(group_index() / arguments.groups_per_row);
-  if (arguments.row_mask != kNull && load_bits(unhoisted(arguments.row_mask) + row, 1) == 0) return;
+  if (!is_null(arguments.row_mask) && load_bits(plus(unhoisted(arguments.row_mask), row), 1) == 0) return;
   const int quads_per_head = (arguments.dim + 3) / 4;
   const int heads_per_group = quotient(kThreads, quads_per_head);
   const int in_group = quotient(thread_index(), quads_per_head);

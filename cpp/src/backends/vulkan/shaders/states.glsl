@@ -4,14 +4,14 @@
 // e^(logit - shift). Subtracting first keeps the difference exact when both are large.
 float relative_exp(float logit, float shift) {
   precise const float exponent = (logit - shift) * kLog2E;
-  return exp2(exponent);
+  return exp2_or_nan(exponent);
 }
 
 // A stored LSE as a natural logarithm. Either infinity marks an empty state.
-float incoming_lse(float lse, float to_natural) { return lse == kInfinity ? -kInfinity : lse * to_natural; }
+float incoming_lse(float lse, float to_natural) { return is_plus_infinity(lse) ? -kInfinity : lse * to_natural; }
 
 // What to subtract from logits with this maximum. With no visible key, -inf - -inf must not arise.
-float shift_for(float maximum) { return maximum == -kInfinity ? 0.0 : maximum; }
+float shift_for(float maximum) { return is_minus_infinity(maximum) ? 0.0 : maximum; }
 
 struct Normalizer {
   float factor;  // Turns the weighted sum of values into the output.
@@ -20,9 +20,9 @@ struct Normalizer {
 
 // For a row whose weights e^(logit - shift) add up to `total`. The sink is one more logit.
 Normalizer normalizer_for(float shift, float total, float sink) {
-  if (total == 0.0) return Normalizer(0.0, sink);
-  if (isnan(total) || isnan(sink)) return Normalizer(kNaN, kNaN);
-  if (sink == -kInfinity) return Normalizer(1.0 / total, shift + log(total));
+  if (is_zero(total)) return Normalizer(0.0, sink);
+  if (is_nan(total) || is_nan(sink)) return Normalizer(kNaN, kNaN);
+  if (is_minus_infinity(sink)) return Normalizer(1.0 / total, shift + log(total));
   // Both terms are relative to the larger of the shift and the sink, so neither can overflow.
   const float ratio = relative_exp(min(shift, sink), max(shift, sink));
   const float keys_weight = sink > shift ? ratio : 1.0;
@@ -32,7 +32,7 @@ Normalizer normalizer_for(float shift, float total, float sink) {
 
 // Where a weighted sum of values goes, and the factor that normalizes it.
 struct Target {
-  uint64_t address;
+  Address address;
   int dtype;
   float factor;
 };
@@ -40,12 +40,12 @@ struct Target {
 // Of the threads that share a row, one `writes_lse`.
 Target final_target(Destination result, int row, int head, float shift, float total, bool writes_lse) {
   float sink = -kInfinity;
-  if (result.sinks.data != kNull) {
+  if (!is_null(result.sinks.data)) {
     // A sink is a state with that LSE and a value of 0, so either infinity means that there is none.
     sink = incoming_lse(load_float(address_in(result.sinks, 0, head), dtype_of(result.sinks)), 1.0);
   }
   const Normalizer normalizer = normalizer_for(shift, total, sink);
-  if (writes_lse && result.lse.data != kNull) {
+  if (writes_lse && !is_null(result.lse.data)) {
     precise const float lse = normalizer.lse * (kLog2E * result.lse_from_log2);
     store_float(address_in(result.lse, row, head), lse);
   }
@@ -53,6 +53,6 @@ Target final_target(Destination result, int row, int head, float shift, float to
 }
 
 void store_sums(Target target, int channel, int dim, vec4 sums) {
-  const uint64_t address = advanced(target.address, channel, target.dtype);
+  const Address address = advanced(target.address, channel, target.dtype);
   store_quad(address, target.dtype, dim - channel, sums * target.factor);
 }

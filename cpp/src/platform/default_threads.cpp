@@ -1,4 +1,4 @@
-#include "backends/cpu/default_threads.h"
+#include "platform/default_threads.h"
 
 #include <algorithm>
 #include <climits>
@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "backends/cpu/operating_system.h"
 #include "contract/common.h"
+#include "platform/operating_system.h"
 
-namespace cascadekv::cpu {
+namespace cascadekv::platform {
 namespace {
 
 using std::filesystem::path;
@@ -88,4 +88,4 @@ int default_thread_count() {
   return std::min({process_core_count(), openmp_thread_limit(), cgroup_core_limit().value_or(kNoLimit)});
 }
 
-}  // namespace cascadekv::cpu
+}  // namespace cascadekv::platform

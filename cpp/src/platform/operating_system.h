@@ -6,7 +6,7 @@
 #include <span>
 #include <thread>
 
-namespace cascadekv::cpu {
+namespace cascadekv::platform {
 
 /// How many cores the process may run on, even if OpenMP has bound the calling thread to one of them.
 int process_core_count();
@@ -19,7 +19,10 @@ void keep_off_core(std::span<std::thread> threads, int core);
 void wait_while_equal(const std::atomic<std::uint32_t>& value, std::uint32_t old);
 void wake_waiters(std::atomic<std::uint32_t>& value);
 
+/// Whether all of these addresses are known to be in private, writable mappings.
+bool is_private_and_writable(std::uint64_t begin, std::uint64_t end);
+
 /// Linux saves the AMX tile registers only for a process that has asked, and may refuse.
 bool request_amx_permission();
 
-}  // namespace cascadekv::cpu
+}  // namespace cascadekv::platform

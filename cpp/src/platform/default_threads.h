@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <optional>
 
-namespace cascadekv::cpu {
+namespace cascadekv::platform {
 
 /// The process's cores, but no more than OMP_NUM_THREADS or its cgroup's CPU quota allows.
 int default_thread_count();
@@ -13,4 +13,4 @@ int default_thread_count();
 /// Every path, such as /proc/self/cgroup, is looked up under `root`.
 std::optional<int> cgroup_core_limit(const std::filesystem::path& root = "/");
 
-}  // namespace cascadekv::cpu
+}  // namespace cascadekv::platform

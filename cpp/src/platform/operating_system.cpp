@@ -1,9 +1,8 @@
-#include "backends/cpu/operating_system.h"
+#include "platform/operating_system.h"
 
 #ifdef __linux__
 #include <dlfcn.h>
 #include <link.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -14,12 +13,14 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <fstream>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-namespace cascadekv::cpu {
+namespace cascadekv::platform {
 namespace {
 
 int machine_core_count() { return static_cast<int>(std::max(1U, std::thread::hardware_concurrency())); }
@@ -28,6 +29,10 @@ int machine_core_count() { return static_cast<int>(std::max(1U, std::thread::har
 
 #ifdef __linux__
 namespace {
+
+// FUTEX_WAIT_PRIVATE and FUTEX_WAKE_PRIVATE. musl comes without the kernel's headers.
+constexpr int kFutexWait = 128;
+constexpr int kFutexWake = 129;
 
 bool may_openmp_bind_threads() {
   return std::ranges::any_of(std::array{"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"},
@@ -82,6 +87,14 @@ std::optional<cpu_set_t> process_cores() {
   return cores;
 }
 
+void set_cores(std::thread& thread, const cpu_set_t& cores) {
+#ifdef __ANDROID__
+  sched_setaffinity(pthread_gettid_np(thread.native_handle()), sizeof(cores), &cores);
+#else
+  pthread_setaffinity_np(thread.native_handle(), sizeof(cores), &cores);
+#endif
+}
+
 }  // namespace
 
 int process_core_count() {
@@ -95,15 +108,28 @@ void keep_off_core(std::span<std::thread> threads, int core) {
   std::optional<cpu_set_t> cores = process_cores();
   if (!cores) return;
   if (core >= 0 && CPU_COUNT(&*cores) > 1) CPU_CLR(core, &*cores);
-  for (std::thread& thread : threads) pthread_setaffinity_np(thread.native_handle(), sizeof(*cores), &*cores);
+  for (std::thread& thread : threads) set_cores(thread, *cores);
 }
 
 void wait_while_equal(const std::atomic<std::uint32_t>& value, std::uint32_t old) {
-  while (value == old) syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);
+  while (value == old) syscall(SYS_futex, &value, kFutexWait, old, nullptr);
 }
 
-void wake_waiters(std::atomic<std::uint32_t>& value) {
-  syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX);
+void wake_waiters(std::atomic<std::uint32_t>& value) { syscall(SYS_futex, &value, kFutexWake, INT_MAX); }
+
+bool is_private_and_writable(std::uint64_t begin, std::uint64_t end) {
+  std::ifstream maps("/proc/self/maps");  // By address, lines such as "7f00-7f80 rw-p ...".
+  std::uint64_t low = 0;
+  std::uint64_t high = 0;
+  char dash = 0;
+  std::string permissions;
+  while (begin < end && maps >> std::hex >> low >> dash >> high >> permissions) {
+    maps.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+    if (high <= begin) continue;
+    if (low > begin || !permissions.starts_with("rw") || !permissions.ends_with('p')) return false;
+    begin = high;
+  }
+  return begin >= end;
 }
 
 #else
@@ -113,6 +139,7 @@ int current_core() { return -1; }
 void keep_off_core(std::span<std::thread> /*threads*/, int /*core*/) {}
 void wait_while_equal(const std::atomic<std::uint32_t>& value, std::uint32_t old) { value.wait(old); }
 void wake_waiters(std::atomic<std::uint32_t>& value) { value.notify_all(); }
+bool is_private_and_writable(std::uint64_t /*begin*/, std::uint64_t /*end*/) { return false; }
 
 #endif
 
@@ -126,4 +153,4 @@ bool request_amx_permission() {
 #endif
 }
 
-}  // namespace cascadekv::cpu
+}  // namespace cascadekv::platform
