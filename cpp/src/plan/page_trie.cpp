@@ -1,8 +1,8 @@
 #include "plan/page_trie.h"
 
 #include <cstring>
-#include <memory_resource>
-#include <unordered_map>
+
+#include "plan/pair_map.h"
 
 namespace cascadekv::planner {
 namespace {
@@ -26,7 +26,7 @@ class TrieBuilder {
       if (requests_.list[request].is_idle()) continue;
       order.push_back(request);
       const int32_t first = live_pages(request).begin;
-      start_runs_.emplace(key(first, pages_of(request)[first]), kNone);
+      start_runs_.find_or_add(first, pages_of(request)[first]);
       last_start_ = std::max(last_start_, first);
     }
     // A request joins a run that is already there, so those whose windows start earliest go first.
@@ -34,16 +34,12 @@ class TrieBuilder {
       std::ranges::stable_sort(order, {}, [&](int32_t request) { return requests_.list[request].first_key; });
     }
     std::vector<int32_t> last_runs(requests_.list.size(), kNone);
-    children_.reserve(2 * order.size());
+    runs_.reserve(2 * order.size());
     for (const int32_t request : order) last_runs[request] = insert(request);
     return {std::move(runs_), std::move(last_runs)};
   }
 
  private:
-  static std::uint64_t key(int32_t high, int32_t page) {
-    return static_cast<std::uint64_t>(high) << 32U | static_cast<std::uint32_t>(page);
-  }
-
   [[nodiscard]] const int32_t* pages_of(int32_t request) const {
     return table_.indices.data() + table_.indptr[request];
   }
@@ -63,20 +59,19 @@ class TrieBuilder {
       rest.begin = first_difference(pages, pages_of(runs_[run].owner), rest.within(runs_[run].pages));
       parent = rest.begin < runs_[run].pages.end ? split(run, rest.begin) : run;
       if (rest.empty()) return parent;
-      const auto child = children_.find(key(parent, pages[rest.begin]));
-      run = child == children_.end() ? kNone : child->second;
+      run = children_.find_or_add(parent, pages[rest.begin]);
     }
     run = add({parent, rest, request});
     for (int32_t at = rest.begin; at < rest.end && at <= last_start_; ++at) {
-      const auto start = start_runs_.find(key(at, pages[at]));
-      if (start != start_runs_.end() && start->second == kNone) start->second = run;
+      int32_t* start = start_runs_.find(at, pages[at]);
+      if (start != nullptr && *start == kNone) *start = run;
     }
     return run;
   }
 
   /// The run that holds `page` at `position`, or kNone. If the recorded run was split, it may be an ancestor.
   int32_t start_run(int32_t position, int32_t page) {
-    int32_t& run = start_runs_.at(key(position, page));
+    int32_t& run = *start_runs_.find(position, page);
     while (run != kNone && runs_[run].pages.begin > position) run = runs_[run].parent;
     return run;
   }
@@ -99,16 +94,16 @@ class TrieBuilder {
 
   void link(int32_t index) {
     const PageRun& run = runs_[index];
-    if (run.parent != kNone) children_[key(run.parent, pages_of(run.owner)[run.pages.begin])] = index;
+    if (run.parent != kNone) children_.find_or_add(run.parent, pages_of(run.owner)[run.pages.begin]) = index;
   }
 
   const PageTable& table_;
   const Requests& requests_;
   std::vector<PageRun> runs_;
-  std::pmr::monotonic_buffer_resource arena_;
-  std::pmr::unordered_map<std::uint64_t, int32_t> children_{&arena_};  // (parent, first page) -> run
+  // (parent, first page) -> run. A request adds one run, and may split another.
+  PairMap children_{2 * requests_.list.size()};
   // The (position, page) at which some request starts -> the first run that was added with it.
-  std::pmr::unordered_map<std::uint64_t, int32_t> start_runs_{&arena_};
+  PairMap start_runs_{requests_.list.size()};
   int32_t last_start_ = 0;  // The highest position in start_runs_.
 };
 

@@ -79,18 +79,23 @@ TileCost cost_of(const Tile& tile, const Costs& costs) {
           .fetch_step = costs.per_fetch() * tile.fetched * tile.keys.size() / steps / tasks};
 }
 
-/// One entry for each set of equal tiles, so that the search takes little time for a large, regular batch.
-std::vector<TileCost> count_equal(std::vector<TileCost> tiles) {
-  std::ranges::sort(tiles, {}, &TileCost::sort_key);
-  std::vector<TileCost> distinct;
+std::vector<TileCost> join_equal_neighbours(const std::vector<TileCost>& tiles) {
+  std::vector<TileCost> joined;
   for (const TileCost& tile : tiles) {
-    if (!distinct.empty() && distinct.back().sort_key() == tile.sort_key()) {
-      ++distinct.back().count;
+    if (!joined.empty() && joined.back().sort_key() == tile.sort_key()) {
+      joined.back().count += tile.count;
     } else {
-      distinct.push_back(tile);
+      joined.push_back(tile);
     }
   }
-  return distinct;
+  return joined;
+}
+
+/// One entry for each set of equal tiles, so that the search takes little time for a large, regular batch.
+std::vector<TileCost> count_equal(const std::vector<TileCost>& tiles) {
+  std::vector<TileCost> runs = join_equal_neighbours(tiles);  // Which leaves little to sort.
+  std::ranges::sort(runs, {}, &TileCost::sort_key);
+  return join_equal_neighbours(runs);
 }
 
 /// Compute-bound tiles leave bandwidth to the memory-bound ones, whose steps then take only f * fetch_step.
