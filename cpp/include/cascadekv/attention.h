@@ -45,7 +45,7 @@ struct PlanOptions {
   Share share = Share::automatic;            ///< Automatic shares where the cost model says that it pays.
   std::optional<std::int64_t> num_splits{};  ///< Parts for each node's keys; by default the planner chooses.
   std::optional<DType> kv_dtype{};           ///< Of K and V; by default that of q.
-  /// A request's bits depend on nothing else in the batch, nor on its page ids. Only the CPU shares.
+  /// A request's bits depend on nothing else in the batch, nor on its page ids.
   bool batch_invariant = false;
   /// Buffers never move, so a captured CUDA graph follows `update`. q may have spare rows, up to `rows`.
   std::optional<Capacity> capacity{};

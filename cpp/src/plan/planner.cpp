@@ -79,8 +79,7 @@ Planned make_plan(const Batch& batch, const PlanOptions& options, const Heads& h
   }
   PlanOptions used = options;
   // Forced splits are fractions of a request's length, so they are not the cells of another.
-  if (heads.is_invariant && (options.num_splits || machine.invariant_request_rows == 0))
-    used.share = Share::off;
+  if (heads.is_invariant && options.num_splits) used.share = Share::off;
   const Forest forest = make_forest(batch, used);
   if (!used.capacity) return schedule_forest(forest, used.share, used.num_splits, heads, machine);
 

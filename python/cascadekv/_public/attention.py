@@ -120,7 +120,7 @@ def plan(
         share: "auto" shares equal page ids at equal positions where that pays. "always" and "off" force it.
         num_splits: Parts to cut each node's keys into. By default the planner chooses.
         batch_invariant: A request's bits do not depend on the rest of the batch, its place in it or its page
-            ids. Only the CPU then shares prefixes.
+            ids. Prefixes are still shared.
         capacity: The largest batch to come. Buffers then never move, so a captured CUDA graph follows
             `update`. `q` may have spare rows, up to `capacity.rows`, which are not written.
     """

@@ -97,8 +97,6 @@ def test_bits_are_the_same_alone_unshared_and_under_any_forest(data, seed):
             assert same_bits(state, whole[request]), f"request {request} in {chosen}"
 
 
-@pytest.mark.only_on("cpu")
-@pytest.mark.default_kernels
 def test_whole_cells_are_read_once(data):
     description = steps.shared_prefix(data, 1200, [5] * 8).plan(batch_invariant=True).describe()
     assert description.bytes_read / description.bytes_read_unshared == (1024 + 8 * 181) / (8 * 1205)

@@ -163,6 +163,8 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
     case Family::ampere: describe_ampere(model, card, heads); break;
     default: describe_general(model, card, heads);
   }
+  // Every family has one loop for tiles of any width, and rescales each row by its own logits alone.
+  model.invariant_request_rows = model.invariant_tile_rows = model.widest_tile();
   return model;
 }
 

@@ -38,8 +38,8 @@ Kernel portable_kernel(const PhysicalDevice& physical, const Heads& heads) {
   const double width = (heads.qk_dim + heads.v_dim) / (2 * kMeasuredDim);
   for (const TileClass& tile : Traits::kTiles) {
     if (Traits::shared_bytes(tile.rows, padded_qk) > physical.limits.maxComputeSharedMemorySize) break;
-    if (physical.is_software()) {
-      if (tile.rows > Traits::kSoftwareRows) break;
+    if (physical.is_software() || heads.is_invariant) {
+      if (tile.rows > Traits::kOnlyTileRows) break;
       kernel.model.tiles.clear();
       kernel.specializations.clear();
     }
@@ -78,7 +78,8 @@ std::optional<Kernel> cooperative_kernel(const PhysicalDevice& physical, const H
                            .m = shape.m,
                            .n = n,
                            .k = shape.k,
-                           .is_software = physical.is_software() ? 1 : 0};
+                           .is_software = physical.is_software() ? 1 : 0,
+                           .is_invariant = heads.is_invariant ? 1 : 0};
   // A software driver does as AMD does, so that the tests reach that code.
   if ((shape.lanes == 64 || physical.is_software()) && padded > Traits::kMaxDimForHeldQueries) {
     constants.parked_dim = padded - Traits::kHeldDim;
@@ -139,7 +140,9 @@ Kernel choose_kernel(const PhysicalDevice& physical, const Heads& heads) {
       forced_or_first("CASCADEKV_VULKAN_KERNELS", physical.name, families_of(physical));
   std::optional<Kernel> kernel =
       family == CooperativeTraits::kName ? cooperative_kernel(physical, heads) : std::nullopt;
-  return kernel ? std::move(*kernel) : portable_kernel(physical, heads);
+  if (!kernel) kernel = portable_kernel(physical, heads);
+  kernel->model.invariant_request_rows = kernel->model.invariant_tile_rows = kernel->model.widest_tile();
+  return std::move(*kernel);
 }
 
 }  // namespace cascadekv::vulkan

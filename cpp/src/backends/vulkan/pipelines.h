@@ -31,6 +31,7 @@ struct Specialization {
   int32_t is_software = 0;
   int32_t keeps_half_subnormals = 0;  ///< Pipelines sets it for the device.
   int32_t parked_dim = 0;
+  int32_t is_invariant = 0;
 
   auto operator<=>(const Specialization&) const = default;
 };

@@ -25,9 +25,9 @@ struct PortableTraits {
   static constexpr int32_t kMinPaddedDim = 64;
   static constexpr std::array kTiles{TileClass{4, 40, 5000}, TileClass{8, 60, 5000},
                                      TileClass{16, 100, 5000}};
-  /// A software driver takes seconds to compile each pipeline, so it gets only one tile: the widest that
-  /// fits, up to this.
-  static constexpr int32_t kSoftwareRows = 8;
+  /// Each tile is a pipeline of its own, which may round differently and takes a software driver seconds to
+  /// compile. So that driver, and a batch-invariant plan, get only the widest that fits, up to this.
+  static constexpr int32_t kOnlyTileRows = 8;
 
   /// A thread adds up to 1,024 values in a row, which keeps its float32 sum within the accuracy bound.
   static constexpr int32_t pass_keys(int32_t padded_dim) { return padded_dim > 256 ? 1024 : 2048; }

@@ -32,6 +32,7 @@ layout(constant_id = 12) const bool kHasCapOrMask = false;
 layout(constant_id = 13) const bool kIsSoftware = false;
 // The last channels of the queries, which stay in shared memory because registers are short.
 layout(constant_id = 15) const int kParkedDim = 0;
+layout(constant_id = 16) const bool kIsInvariant = false;
 
 #define MatrixA coopmat<Operand, gl_ScopeSubgroup, kM, kK, gl_MatrixUseA>
 #define MatrixB coopmat<Operand, gl_ScopeSubgroup, kK, kN, gl_MatrixUseB>
@@ -313,8 +314,10 @@ void update_row_maxima(Row row, int first_key, LogitScale scaling) {
   if (kLanesPerRow > 1) highest = max(highest, subgroupShuffleXor(highest, 1));
   if (kLanesPerRow > 2) highest = max(highest, subgroupShuffleXor(highest, 2));
   precise const float difference = maximum - highest;
-  const Floats rescales = broadcast_along_rows(exp2(difference * scaling.to_log2));
-  maximum = highest;
+  // Any row may have brought the subgroup here. An invariant one moves only if it would have done so alone.
+  const bool stays = kIsInvariant && !(-difference * scaling.to_log2 > kRescaleThreshold);
+  const Floats rescales = broadcast_along_rows(stays ? 1.0 : exp2(difference * scaling.to_log2));
+  if (!stays) maximum = highest;
   set_accumulator(kMaxima, broadcast_along_rows(maximum));
   FOR_EACH(element) accumulators[kTotals][element] *= rescales[element];
   [[unroll]] for (int tile = 0; tile < kChannelTiles; ++tile) {
