@@ -117,9 +117,13 @@ class Consumer {
     }
   }
 
-  [[nodiscard]] __device__ const auto& q() const { return shared_.q[index_]; }
-  [[nodiscard]] __device__ const auto& k() const { return shared_.k[k_state_.stage]; }
-  [[nodiscard]] __device__ const auto& v() const { return shared_.v[v_state_.stage]; }
+  [[nodiscard]] __device__ const SharedTile<kConsumerRows, Traits::kQkDim>& q() const {
+    return shared_.q[index_];
+  }
+  [[nodiscard]] __device__ const SharedTile<kKeys, Traits::kQkDim>& k() const {
+    return shared_.k[k_state_.stage];
+  }
+  [[nodiscard]] __device__ const SharedTile<kKeys, kVDim>& v() const { return shared_.v[v_state_.stage]; }
 
   /// Unlike TMA, a gather writes through the generic proxy, so it needs a fence before wgmma reads the tile.
   __device__ __forceinline__ void wait_for_k(bool is_gathered) const {
