@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -68,6 +69,17 @@ def free_bytes(device: torch.device) -> int:
     """Of a GPU, with what torch holds but does not use."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def has_other_threads() -> bool:
+    """Daemons do not count, nor do the idle workers of a pool, which torch.compile leaves behind."""
+    waiting = {
+        ident
+        for ident, frame in sys._current_frames().items()
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("concurrent.futures.thread", "_worker")
+    }
+    others = (one for one in threading.enumerate() if one is not threading.current_thread())
+    return any(not one.daemon and one.ident not in waiting for one in others)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:

@@ -5,7 +5,6 @@ then on a step only updates the plans, uploads its inputs and replays.
 """
 
 import contextlib
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -165,7 +164,7 @@ class GraphsOfOneCall(Graphs):
         return WatchedState(model)
 
     def _find_obstacle(self, model: Model) -> str | None:
-        if any(not (one.daemon or one is threading.current_thread()) for one in threading.enumerate()):
+        if _capture.has_other_threads():
             return "the program has other threads, whose calls to the GPU could fail during a capture"
         return foreign_code(model)
 

@@ -134,7 +134,8 @@ def test_every_operator_passes_opcheck(data):
         recorded(lambda *arrays, plan=plan, out=out: plan.run(*arrays, out=out))(
             q, *data.normal(2, 7, 16, 2, 64)
         )
-    assert {operator.__name__.partition(".")[0] for operator in calls} == set(torch.ops.cascadekv)
+    differentiable = {"tree_attention", "tree_attention_backward"}  # test_autograd.py checks these.
+    assert {one.__name__.partition(".")[0] for one in calls} == set(torch.ops.cascadekv) - differentiable
     assert len(calls) == 12
     for operator, arguments in calls.items():
         torch.library.opcheck(operator, arguments)

@@ -1,5 +1,6 @@
 """Decode steps that replay graphs compute what eager steps do, whatever happens to the model."""
 
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -237,6 +238,19 @@ def test_generate_does_not_capture_beside_other_threads(device, graphs):
     with ThreadPoolExecutor(1) as pool, pytest.warns(PerformanceWarning, match="other threads"):
         pool.submit(check_against_eager, model, inputs, max_new_tokens=10).result()
     assert graphs.captures == 0
+
+
+def test_a_pools_worker_counts_only_while_it_has_a_task(device, graphs):
+    model, inputs, gate = models.build("llama", device), left_padded(forest(), device), threading.Lock()
+    with ThreadPoolExecutor(1) as pool:
+        with gate:
+            task = pool.submit(gate.acquire)
+            with pytest.warns(PerformanceWarning, match="other threads"):
+                hf.generate(model, **inputs, max_new_tokens=10)
+        assert task.result()
+        assert graphs.captures == 0
+        check_against_eager(models.build("llama", device), inputs, max_new_tokens=10)
+    assert graphs.captures == 1
 
 
 @pytest.mark.only_on("cuda")

@@ -47,8 +47,8 @@ def image_prompt(model):
 
 
 def test_the_position_offsets_of_an_image_neither_leak_in_nor_get_lost(device):
-    model, three = tiny("Qwen2_5_VLForConditionalGeneration", device), left_padded(forest()[:3], device)
-    two = left_padded(forest()[3:5], device)
+    model = tiny("Qwen2_5_VLForConditionalGeneration", device, head_dim=16)
+    three, two = left_padded(forest()[:3], device), left_padded(forest()[3:5], device)
     expected = [model.generate(**inputs, **LOGITS, max_new_tokens=4) for inputs in (three, two)]
     model.generate(**image_prompt(model), max_new_tokens=2)
     offsets = model.model.rope_deltas  # A stock call that continues the image's cache needs them.
