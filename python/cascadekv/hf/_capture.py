@@ -104,11 +104,14 @@ def _capture_settings() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         try:
             gc.disable()  # Freeing an older graph would spoil the capture.
-            torch.set_autocast_cache_enabled(False)  # A cached cast would miss an update of its weight.
+            # A cached cast would miss an update of its weight. The function may turn the cache on again.
+            torch.set_autocast_cache_enabled(False)
+            torch.clear_autocast_cache()
             torch.cuda.set_sync_debug_mode("error")  # torch then refuses a wait before CUDA sees it.
             yield
         finally:
             torch.cuda.set_sync_debug_mode(sync_mode)
+            torch.clear_autocast_cache()
             torch.set_autocast_cache_enabled(caches_casts)
             if collects:
                 gc.enable()

@@ -15,6 +15,7 @@ from . import _internals
 from ._forward import ATTENTION_NAME, is_image_pass
 from ._layout import layout_of
 from ._model import Model
+from ._patches import foreign_forward
 from ._python_state import PythonState, foreign_code, warn_once
 
 
@@ -76,6 +77,8 @@ def _obstacle(model: Model) -> str | None:
         return "it has a latent cache"
     if model.scales_by_position:
         return "its queries are scaled by their position"
+    if foreign_forward(model.module):  # It is bound to the model, so it would pass the compiled copy by.
+        return "it has a replaced forward"
     return foreign_code(model)
 
 

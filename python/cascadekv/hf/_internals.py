@@ -7,7 +7,9 @@ import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,12 +19,23 @@ import transformers
 from torch._dynamo import eval_frame, exc
 from transformers import cache_utils
 
-from ._patches import foreign_forward, unpatch_forward
+from ._patches import earlier_forward, foreign_forward, is_ours, unpatch_forward
 
 Result = TypeVar("Result")
 
 #: What a function that is compiled with `fullgraph=True` raises if it cannot be.
 COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+
+#: Gradient checkpointing leaves the first on a model, and `output_hidden_states` the second.
+_IDLE_HOOKS = {
+    ("transformers.modeling_utils", "make_inputs_require_grads"),
+    ("transformers.utils.output_capturing", "output_capturing_hook"),
+}
+_CASTING_WRAPPERS = {
+    ("accelerate.utils.operations", "forward"),
+    ("accelerate.utils.operations", "ConvertOutputsToFp32"),
+    ("torch.amp.autocast_mode", "decorate_autocast"),
+}
 
 #: A configuration, and the attention implementation that it names in this context.
 _attention = contextvars.ContextVar[tuple[Any, str] | None]("cascadekv.hf attention", default=None)
@@ -64,6 +77,8 @@ def copy_modules(module: torch.nn.Module) -> Any:
     children = {name: None if one is None else copy_modules(one) for name, one in module._modules.items()}
     vars(twin).update(vars(module), _modules=children)
     unpatch_forward(twin)  # It is bound to the original.
+    if not has_hooks(twin):
+        twin._forward_hooks = {}  # torch.compile cannot trace transformers' idle ones.
     return twin
 
 
@@ -109,7 +124,32 @@ def recomputing_through(model: torch.nn.Module, run: Callable[[Callable[[], Any]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Apart from those that do nothing in a pass without gradients or extra outputs."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not _IDLE_HOOKS.issuperset(map(_origin, hooks))
+
+
+def has_replaced_forward(module: torch.nn.Module) -> bool:
+    """Apart from ours, accelerate's, which only casts, and TRL's, which passes a decode step on."""
+    forward = vars(module).get("forward")
+    while forward is not None and getattr(forward, "__self__", module) is module:
+        function = getattr(forward, "__func__", forward)
+        if is_ours(function):
+            forward = earlier_forward(module)
+        elif _origin(function) in _CASTING_WRAPPERS:
+            forward = function.__wrapped__
+        elif _origin(function) == ("trl.trainer.utils", "_fused_forward"):
+            forward = inspect.getclosurevars(function).nonlocals.get("original_forward", object())
+        else:
+            return function is not type(module).forward
+    return forward is not None
+
+
+def _origin(function: Any) -> tuple[str, str]:
+    """Where its code is defined. `functools.wraps` overwrites `__module__` and `__name__`."""
+    if isinstance(function, types.FunctionType):
+        return function.__globals__.get("__name__", ""), function.__code__.co_name
+    return type(function).__module__, type(function).__name__
 
 
 def has_global_hooks() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 #: On our function. `functools.wraps` copies it to a wrapper, so its value is the function that it marks.
 _MARK = "cascadekv_forward"
-#: On the module: the `forward` of its own that it had before ours.
+#: On the module, for as long as ours may be called: the `forward` of its own that it had before, or None.
 _EARLIER = "forward_before_cascadekv"
 
 
@@ -20,17 +20,17 @@ def patch_forward(module: Any, replacement: Callable[..., Any]) -> None:
         return replacement(self, earlier, arguments, options)
 
     setattr(forward, _MARK, forward)
-    if "forward" in vars(module):
-        vars(module)[_EARLIER] = module.forward
-    module.forward = types.MethodType(forward, module)
+    if not {"forward", _EARLIER} <= vars(module).keys():  # Otherwise ours is still there, inside a wrapper.
+        vars(module)[_EARLIER] = vars(module).get("forward")
+        module.forward = types.MethodType(forward, module)
 
 
 def unpatch_forward(module: Any) -> None:
     """If other code has wrapped ours since, it stays."""
     if _is_patched(module):
         del module.forward
-        if _EARLIER in vars(module):
-            module.forward = vars(module).pop(_EARLIER)
+        if earlier := vars(module).pop(_EARLIER):
+            module.forward = earlier
 
 
 def foreign_forward(module: Any) -> Any:
@@ -38,6 +38,14 @@ def foreign_forward(module: Any) -> Any:
     return vars(module).get(_EARLIER if _is_patched(module) else "forward")
 
 
+def earlier_forward(module: Any) -> Any:
+    """The `forward` of its own that ours calls, or None."""
+    return vars(module).get(_EARLIER)
+
+
 def _is_patched(module: Any) -> bool:
-    function = getattr(vars(module).get("forward"), "__func__", None)
+    return is_ours(getattr(vars(module).get("forward"), "__func__", None))
+
+
+def is_ours(function: Any) -> bool:
     return function is not None and getattr(function, _MARK, None) is function

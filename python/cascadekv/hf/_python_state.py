@@ -17,7 +17,6 @@ from cascadekv import PerformanceWarning
 from . import _internals
 from ._forward import autocast_dtype
 from ._model import Model
-from ._patches import foreign_forward
 
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType)
@@ -148,7 +147,7 @@ def foreign_code(model: Model) -> str | None:
     for name, module in model.module.named_modules():
         if _internals.has_hooks(module):
             return f"{name or 'it'} has a forward hook"
-        if foreign_forward(module) and not _internals.is_compiled(module):
+        if _internals.has_replaced_forward(module) and not _internals.is_compiled(module):
             return f"{name or 'it'} has a replaced forward"
     return None
 

@@ -233,6 +233,16 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(device, 
     assert graphs.captures == 1
 
 
+def test_the_hooks_that_transformers_leaves_behind_do_not_prevent_a_capture(device, graphs):
+    model, inputs = models.build("llama", device), left_padded(forest(), device)
+    model.enable_input_require_grads()
+    model(**inputs, output_hidden_states=True)
+    assert model.model.embed_tokens._forward_hooks
+    assert model.model.layers[0]._forward_hooks
+    check_against_eager(model, inputs, max_new_tokens=10)
+    assert graphs.captures == 1
+
+
 def test_generate_does_not_capture_beside_other_threads(device, graphs):
     model, inputs = models.build("llama", device), left_padded(forest(), device)
     with ThreadPoolExecutor(1) as pool, pytest.warns(PerformanceWarning, match="other threads"):
@@ -306,6 +316,7 @@ def test_a_replay_under_autocast_sees_updated_weights(device, graphs):
 @pytest.mark.filterwarnings("error::cascadekv.PerformanceWarning")
 def test_compiled_layers_are_replayed_and_follow_the_model(device, graphs, monkeypatch, family):
     model = models.build(family, device)
+    model(**left_padded(forest(), device), output_hidden_states=True)  # This leaves hooks on the layers.
     sampler, compiled = small_sampler(model, compile=True), torch._dynamo.utils.counters["stats"]
     before = compiled["unique_graphs"]
     if device == "cpu":  # A trace cannot look into compiled code.

@@ -7,11 +7,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from cascadekv import hf
+from cascadekv import PerformanceWarning, hf
 from support import models, training
 from support.machine import needs_model
 
 trl = pytest.importorskip("trl")
+accelerate = pytest.importorskip("accelerate")
 datasets = pytest.importorskip("datasets")
 pyarrow = pytest.importorskip("pyarrow")
 
@@ -21,6 +22,13 @@ pytestmark = [pytest.mark.default_kernels, pytest.mark.filterwarnings("error:.*r
 @pytest.fixture(autouse=True)
 def no_usage_reports(monkeypatch):
     monkeypatch.setenv("CI", "1")  # TRL then sends none.
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """It keeps one precision for the whole process."""
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def words(count, seed):
@@ -42,12 +50,12 @@ def tiny_model(device):
     return models.build("llama", device, eos_token_id=1), tokenizer
 
 
-def train(kind, model, tokenizer, folder, is_lora, steps=2):
+def train(kind, model, tokenizer, folder, is_lora, steps=2, bf16=False, new_tokens=5):
     """Returns how the weights moved. Plain descent keeps that proportional to the gradients."""
     settings = {
         "output_dir": folder,
         "use_cpu": model.device.type == "cpu",
-        "bf16": False,
+        "bf16": bf16,
         "max_steps": steps,
         "optim": "sgd",
         "learning_rate": 0.1,
@@ -65,7 +73,7 @@ def train(kind, model, tokenizer, folder, is_lora, steps=2):
         trainer = trl.GRPOTrainer(
             model,
             lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
-            trl.GRPOConfig(**settings, max_completion_length=5, num_generations=4),
+            trl.GRPOConfig(**settings, max_completion_length=new_tokens, num_generations=4),
             dataset(prompt=prompts),
             **common,
         )
@@ -104,6 +112,40 @@ def check(kind, stock, tokenizer, folder, is_lora, **options):
 @pytest.mark.parametrize("is_lora", [False, True], ids=["full", "lora"])
 def test_a_trainer_takes_the_same_steps(device, kind, is_lora, tmp_path):
     check(kind, *tiny_model(device), tmp_path, is_lora)
+
+
+@pytest.mark.filterwarnings("error::cascadekv.PerformanceWarning")
+@pytest.mark.parametrize("is_lora", [False, True], ids=["full", "lora"])
+def test_rollouts_replay_graphs_under_the_default_mixed_precision(device, graphs, is_lora, tmp_path):
+    model, tokenizer = tiny_model(device)
+    moves = train("grpo", hf.enable(model), tokenizer, tmp_path, is_lora, bf16=True, new_tokens=12)
+    assert any(one.any() for one in moves.values())
+    assert graphs.captures >= 2
+    assert graphs.replays >= 16
+
+
+@pytest.mark.parametrize("is_enabled_first", [False, True])
+def test_replays_under_mixed_precision_equal_eager_steps(device, graphs, is_enabled_first):
+    model, inputs = models.build("llama", device), models.left_padded(models.forest(), device)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu")
+    steps = [hf.enable, accelerator.prepare_model]
+    for step in steps if is_enabled_first else reversed(steps):
+        step(model)
+    forced = {"max_new_tokens": 10, "prefix_allowed_tokens_fn": lambda *_: [7], **models.LOGITS}
+    replayed = hf.generate(model, **inputs, **forced)
+    assert graphs.replays > 0
+    model.model.norm.register_forward_hook(lambda *_: None)
+    with pytest.warns(PerformanceWarning, match="has a forward hook"):
+        eager = hf.generate(model, **inputs, **forced)
+    replayed, eager = torch.stack(replayed.logits), torch.stack(eager.logits)
+    assert (replayed - eager).norm() <= 2e-2 * eager.norm()
+
+
+def test_a_model_can_be_enabled_again_after_accelerate_has_wrapped_it(device):
+    model, inputs = models.build("llama", device), models.left_padded(models.forest(), device)
+    accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare_model(hf.enable(model))
+    expected = model(**inputs).logits
+    assert torch.equal(hf.enable(hf.disable(model))(**inputs).logits, expected)
 
 
 @needs_model
