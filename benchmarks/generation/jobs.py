@@ -2,8 +2,13 @@
 
 import argparse
 import itertools
+import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -98,31 +103,59 @@ def main() -> None:
     parser.add_argument(
         "--divide", type=int, default=1, help="makes every size of a job smaller, for a dry run"
     )
+    parser.add_argument(
+        "--vllm",
+        action="append",
+        default=[],
+        nargs="?",
+        const="{}",
+        metavar="JSON",
+        help="also times vLLM, with these arguments of vllm.LLM. Of several, the best counts for each job",
+    )
     arguments = parser.parse_args()
 
+    # vLLM takes most of the memory, so it goes first.
+    peers = {name: [_vllm(name, engine, arguments) for engine in arguments.vllm] for name in arguments.models}
     print(f"{arguments.dtype}, torch {torch.__version__}, transformers {transformers.__version__}, seconds\n")
     print(f"| model | way | start-up |{''.join(f' {job} |' for job in arguments.jobs)}")
     print("|---|---|" + "--:|" * (1 + len(arguments.jobs)))
     for name in arguments.models:
+        for engine, times in zip(arguments.vllm, peers[name], strict=True):
+            print(f"| {name} | vLLM {engine} | |{''.join(f' {times[job]:.2f} |' for job in arguments.jobs)}")
         model = load(name, arguments.dtype, arguments.device)
         for way in arguments.ways:
             run, vocabulary = WAYS[way](model), model.config.vocab_size
-            print(f"| {name} | {way} |", end="")
-            for job, rounds in [(START_UP, 1), *((JOBS[job], arguments.rounds) for job in arguments.jobs)]:
-                print(
-                    f" {_fastest(run, job.divided(arguments.divide), vocabulary, rounds)} |",
-                    end="",
-                    flush=True,
-                )
+            print(
+                f"| {name} | {way} | {_cell(run, START_UP.divided(arguments.divide), vocabulary)} |", end=""
+            )
+            for job in arguments.jobs:
+                peer = min((times[job] for times in peers[name]), default=None)
+                cell = _cell(run, JOBS[job].divided(arguments.divide), vocabulary, arguments.rounds, peer)
+                print(f" {cell} |", end="", flush=True)
             print()
             del run  # A sampler sizes its cache by the memory that is free.
 
 
-def _fastest(run: Run, job: Job, vocabulary: int, rounds: int) -> str:
+def _vllm(model: str, engine: str, arguments: argparse.Namespace) -> dict[str, float]:
+    """The seconds of each job with vLLM's own attention, from a process of its own."""
+    settings = json.dumps({"dtype": arguments.dtype} | json.loads(engine))
+    options = [f"--model={model}", f"--engine={settings}", f"--rounds={arguments.rounds}", "--times-only"]
+    with tempfile.TemporaryDirectory() as folder:
+        options += [f"--shrink={arguments.divide}", f"--output={folder}", "--jobs", *arguments.jobs]
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks.vllm", "stock", *options], check=True, stdout=sys.stderr
+        )
+        results = json.loads(Path(folder, "stock.json").read_text())
+    return {job: times["seconds"] for job, times in results["jobs"].items()}
+
+
+def _cell(run: Run, job: Job, vocabulary: int, rounds: int = 1, peer: float | None = None) -> str:
+    """The least time, and after it the speed against `peer`."""
     try:
-        return f"{min(_seconds(run, job, vocabulary) for _ in range(rounds)):.2f}"
+        seconds = min(_seconds(run, job, vocabulary) for _ in range(rounds))
     except torch.OutOfMemoryError:
         return "out of memory"
+    return f"{seconds:.2f}" if peer is None else f"{seconds:.2f} ({peer / seconds:.2f}x)"
 
 
 def _seconds(run: Run, job: Job, vocabulary: int) -> float:

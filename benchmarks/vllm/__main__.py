@@ -5,7 +5,6 @@ Each run saves its results, and the second prints the comparison.
 
 import argparse
 import json
-import math
 import statistics
 import sys
 from pathlib import Path
@@ -39,6 +38,9 @@ def main() -> int:
     parser.add_argument(
         "--engine", type=json.loads, default={}, help="further arguments of vllm.LLM, as JSON"
     )
+    parser.add_argument(
+        "--times-only", action="store_true", help="saves the jobs' times, and compares nothing"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/vllm"))
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.shrink < 1:
@@ -47,7 +49,7 @@ def main() -> int:
     arguments.output.mkdir(parents=True, exist_ok=True)
     files = {side: arguments.output / f"{side}.json" for side in _SIDES}
     files[arguments.side].write_text(json.dumps(_measure(arguments)))
-    if not all(file.exists() for file in files.values()):
+    if arguments.times_only or not all(file.exists() for file in files.values()):
         return 0
     stock, ours = (json.loads(file.read_text()) for file in files.values())
     if stock["case"] != ours["case"]:
@@ -65,16 +67,20 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     backend = arguments.stock_backend if is_stock else "CUSTOM"
     engine = Engine(arguments.model, backend, 40960 // shrink, arguments.engine)
     results: dict[str, Any] = {
-        "case": [arguments.model, arguments.jobs, shrink, arguments.engine],
+        "case": [arguments.model, arguments.jobs, shrink, arguments.engine, arguments.times_only],
         "engine": engine.describe(),
-        "logits": engine.logits(4096 // shrink, together=True).tolist(),
         "jobs": {},
     }
+    if arguments.times_only:
+        for name in arguments.jobs:
+            job = _warmed_up(engine, name, shrink)
+            results["jobs"][name] = {"seconds": min(engine.seconds(job) for _ in range(arguments.rounds))}
+        return results
+    results["logits"] = engine.logits(4096 // shrink, together=True).tolist()
     if is_stock:
         results["logits alone"] = engine.logits(4096 // shrink, together=False).tolist()
     for name in arguments.jobs:
-        job = _shrunk(JOBS[name], shrink)
-        engine.seconds(job._replace(new_tokens=(4,)))
+        job = _warmed_up(engine, name, shrink)
         clock, plain, fetching = PlanningClock(), [], []
         for _ in range(arguments.rounds):
             with clock.running():
@@ -88,9 +94,10 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def _shrunk(job: Job, factor: int) -> Job:
-    prompts, tokens, samples, *limits = (math.ceil(size / factor) for size in (*job[:3], *job.new_tokens))
-    return Job(prompts, tokens, samples, tuple(limits))
+def _warmed_up(engine: Engine, name: str, shrink: int) -> Job:
+    job = JOBS[name].divided(shrink)
+    engine.seconds(job._replace(new_tokens=(4,)))
+    return job
 
 
 def _print_times(stock: dict[str, Any], ours: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@
 #   make test-amd          compiles every pipeline with Mesa's compiler for AMD, and fails on a register spill
 #   make test-neon         the quick C++ tests, cross-compiled for 64-bit Arm and run under qemu
 #   make test-musl         the quick C++ tests, built with clang, libc++ and musl
-#   make build-macos       compiles and links the C++ tests for Apple silicon
+#   make build-macos       compiles the library, and links the C++ example, for Apple silicon
 #   make build-cuda12      compiles and links the C++ tests with nvcc 12.8 (needs micromamba)
 
 .PHONY: test-swiftshader test-matrices test-amd test-neon test-musl build-macos build-cuda12 neon-tools zig-tools
@@ -58,8 +58,14 @@ test-musl: build-tools zig-tools
 	$(call cross_build,musl,-DCASCADEKV_VULKAN=ON)
 	$(call quick_tests,musl)
 
+MACOS_CMAKE = cmake --toolchain $(abspath tests/platforms/macos.cmake)
+
 build-macos: build-tools zig-tools
-	$(call cross_build,macos,-DCASCADEKV_VULKAN=ON)
+	$(MACOS_CMAKE) -S . -B $(BUILD)/macos -DPython_EXECUTABLE=$(BIN)/python -DCASCADEKV_CUDA=OFF -DCASCADEKV_VULKAN=ON \
+		-DCASCADEKV_TESTS=OFF -DCASCADEKV_WERROR=ON --install-prefix $(abspath $(BUILD))/macos/prefix
+	cmake --build $(BUILD)/macos --target install
+	$(MACOS_CMAKE) -S examples/cpp -B $(BUILD)/macos/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/macos/prefix
+	cmake --build $(BUILD)/macos/example
 
 CUDA12 = $(abspath $(BUILD))/cuda12
 

@@ -51,6 +51,12 @@ def test_the_jobs_benchmark_times_each_way(device):
 
 
 @needs_model
+def test_the_benchmark_of_uneven_ends_counts_each_ways_tokens():
+    lines = output_of("-m", "benchmarks.generation.uneven", "--samples=2", "--new-tokens=3", "--rounds=1")
+    assert [2 <= int(line.split("|")[3]) <= 6 for line in lines[-4:]] == [True] * 4
+
+
+@needs_model
 def test_the_tree_search_lengthens_its_story_each_turn():
     first, second = output_of("examples/tree_search.py", "--turns", "2", "--branches", "2", "--kept", "1")
     first, second = (line.partition("  ")[2][1:-1] for line in (first, second))
