@@ -100,6 +100,18 @@ TENSOR_CORE_FAULTS = [
         "shared.v.tiles[buffer]",
         "shared.v.tiles[buffer ^ 1]",
     ),
+    Fault(
+        "both warpgroups of the wide kernel sum the same channels",
+        "backends/cuda/device/wide_heads.cuh",
+        "slice<kOwnChannels>(warpgroup)",
+        "slice<kOwnChannels>(0)",
+    ),
+    Fault(
+        "the backward pass leaves out the ancestors above a chain",
+        "backends/cuda/device/tree_walks.cuh",
+        "first_in_window < chain_begin ?",
+        "first_in_window > chain_begin ?",
+    ),
 ]
 
 HOPPER_FAULTS = [

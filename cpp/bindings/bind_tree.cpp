@@ -51,10 +51,12 @@ nb::typed<nb::tuple, nb::any, nb::ellipsis> call_backward(Any q, Any keys, Any v
   std::optional<Results> grad_sinks;
   if (options.sinks)
     gradients.sinks = grad_sinks.emplace(context.result_like("sinks", *options.sinks)).output.out;
+  KernelChoice kernel;
   context.launch([&] {
-    tree_attention_backward(context.anchor(), k, v, tree, state, grad_output, gradients, options,
-                            context.placement());
+    kernel = tree_attention_backward(context.anchor(), k, v, tree, state, grad_output, gradients, options,
+                                     context.placement());
   });
+  context.warn_of(kernel);
   return nb::make_tuple(context.returned(grad_q), context.returned(grad_k), context.returned(grad_v),
                         grad_sinks ? context.returned(*grad_sinks) : nb::none());
 }

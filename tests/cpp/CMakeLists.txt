@@ -11,6 +11,9 @@ set_source_files_properties(support/cases.cpp PROPERTIES
 # The hot loops are all in support/, and gtest's macros are slow to optimize.
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
+if(CASCADEKV_WITH_CUDA)
+  set_property(SOURCE backward_tasks_test.cpp PROPERTY COMPILE_DEFINITIONS CASCADEKV_WITH_CUDA)
+endif()
 if(CASCADEKV_WITH_VULKAN)
   set_property(SOURCE vulkan_test.cpp APPEND PROPERTY COMPILE_OPTIONS
     -DCASCADEKV_WITH_VULKAN -Wno-missing-field-initializers -isystem${vulkan_include})

@@ -168,6 +168,32 @@ TEST_P(Attention, ReachesEveryCudaKernel) {
   }
 }
 
+TEST_P(Attention, WideAndUnequalHeadsTakeTensorCores) {
+  if (device.kind != DeviceKind::cuda || GetParam().family == "general") GTEST_SKIP() << "it has none";
+  const std::string all = GetParam().family == "hopper" ? "tma+all" : "all";
+  for (const auto& [qk_dim, v_dim, variant] : {std::tuple<int, int, std::string>{192, 128, "256x256/" + all},
+                                               {128, 24, "128x128/" + all},
+                                               {512, 512, "576x512/wide"},
+                                               {576, 512, "576x512/latent"}}) {
+    SCOPED_TRACE(variant);
+    // The prefix is longer than a span of the carry.
+    Scenario scenario = shared_prefix(8400, {3, 40, 150}, 1, 16, random);
+    scenario.options = {.share = Share::always, .num_splits = 1};
+    Problem problem = Problem::normal(scenario, {24, 1, qk_dim, DType::float16, v_dim}, random);
+    Problem placed = problem.on(device);
+    if (variant.ends_with("latent")) {
+      for (Problem* each : {&problem, &placed}) static_cast<Tensor&>(each->v) = each->k.slice(3, 0, v_dim);
+    }
+    const Result result = placed.blank_result();
+    Plan plan(scenario.batch(), problem.heads, device, scenario.options);
+    plan.run(placed.q, placed.k, placed.v, result.output());
+    EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_vector(DType::float16, v_dim)));
+    // Some cards lack the shared memory for wide heads, but none that has the Hopper kernel.
+    if (qk_dim <= 256 || GetParam().family == "hopper")
+      EXPECT_EQ(plan.describe().variant, "float16/" + variant);
+  }
+}
+
 TEST_P(Attention, Float32OutputFromHalfInputs) {
   const Problem problem = Problem::normal(shared_prefix(64, {3, 40}, 2, 16, random), kHeads, random);
   EXPECT_TRUE(matches(problem.on(device).run_paged(DType::float32), problem.oracle(),

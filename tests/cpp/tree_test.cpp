@@ -129,19 +129,21 @@ class RandomTrees : public DeviceTest {
     return training;
   }
 
-  void check_both_passes(const Tree& tree, const Training& given) {
+  /// Returns the family that ran the backward pass.
+  std::string_view check_both_passes(const Tree& tree, const Training& given, Stage stage,
+                                     DType gradient_dtype) {
     const DType dtype = given.q.dtype;
-    Stage stage(device, random);
     const Tensor q = stage.place(given.q);
     const Tensor k = stage.place(given.k);
     const Tensor v = stage.place(given.v);
     const State state = stage.place(Result::blank(shape_of(given.grad_out), dtype, kHost));
     const auto blank = [&](const Tensor& like) {
-      return stage.place(filled(kNan, shape_of(like), random.pick({dtype, DType::float32})));
+      return stage.place(filled(kNan, shape_of(like), gradient_dtype));
     };
     const Gradients gradients{blank(q), blank(k), blank(v)};
     tree_attention(q, k, v, tree, {state.out, state.lse}, given.options);
-    tree_attention_backward(q, k, v, tree, state, {stage.place(given.grad_out)}, gradients, given.options);
+    const KernelChoice kernel = tree_attention_backward(q, k, v, tree, state, {stage.place(given.grad_out)},
+                                                        gradients, given.options);
 
     const Answers answers = answers_to(given);
     EXPECT_LE(relative_error(state.out, answers.out), gradient_tolerance(dtype) / 2);
@@ -149,6 +151,7 @@ class RandomTrees : public DeviceTest {
     EXPECT_LE(relative_error(gradients.k, answers.grad_k), gradient_tolerance(dtype));
     EXPECT_LE(relative_error(gradients.v, answers.grad_v), gradient_tolerance(dtype));
     EXPECT_TRUE(stage.has_intact_guards());
+    return kernel.family;
   }
 };
 
@@ -159,8 +162,25 @@ TEST_P(RandomTrees, BothPasses) {
   in_random_rounds([&] {
     Integers previous;
     const Tree tree = draw_tree(previous);
-    check_both_passes(tree, draw_training(previous));
+    const Training given = draw_training(previous);
+    check_both_passes(tree, given, Stage(device, random), random.pick({given.q.dtype, DType::float32}));
   });
+}
+
+/// On a GPU, several blocks share the prompt's queries, and dS is far below float16's least normal number.
+TEST_P(RandomTrees, ALongPromptWithSmallGradients) {
+  if (device.kind == DeviceKind::vulkan) GTEST_SKIP() << "it has no backward pass";
+  constexpr int32_t kPrompt = 1100;
+  constexpr int32_t kCompletion = 150;
+  Integers previous(kPrompt + 3 * kCompletion);
+  std::iota(previous.begin(), previous.end(), -1);
+  for (const int32_t later : {1, 2}) previous[kPrompt + later * kCompletion] = kPrompt - 1;
+  const Tree tree(Integers{kPrompt, kCompletion, kCompletion, kCompletion}, Integers{-1, 0, 0, 0});
+  Training given = draw_arrays(previous, DType::float16, 32, 32);
+  Values small = values_of(given.grad_out);
+  for (double& value : small) value *= 1e-5;
+  given.grad_out = array_of(small, shape_of(given.grad_out), DType::float16);
+  check_both_passes(tree, given, Stage(device, random, Spacing::aligned), DType::float32);
 }
 
 using TrainingCases = RandomTrees;
@@ -176,7 +196,12 @@ TEST_P(TrainingCases, BothPasses) {
     given.options.window = 40;
     given.options.softcap = 3;
   }
-  check_both_passes(tree, given);
+  const std::string_view family =
+      check_both_passes(tree, given, Stage(device, random, Spacing::aligned), cell().dtype());
+  // At dim 256, some cards lack the shared memory, but none that has the Hopper kernel.
+  const int widest = GetParam().family == "hopper" ? 256 : 128;
+  if (cell().dtype() != DType::float32 && qk_dim % 8 == 0 && qk_dim <= widest)
+    EXPECT_EQ(family, GetParam().family);
 }
 
 TEST(Tree, KnowsItsPositions) {

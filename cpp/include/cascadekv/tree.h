@@ -53,8 +53,9 @@ struct Gradients {
 /// Writes the gradients of a loss whose gradient in tree_attention's output, and optionally in its LSE, is
 /// `grad_output`. `state` is that call's result, and the options are its own. The bits repeat from run to
 /// run. Vulkan has no backward pass, and a CUDA graph cannot capture one.
-void tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tree& tree,
-                             const State& state, const Output& grad_output, const Gradients& gradients,
-                             const TreeOptions& options = {}, const Placement& placement = {});
+KernelChoice tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tree& tree,
+                                     const State& state, const Output& grad_output,
+                                     const Gradients& gradients, const TreeOptions& options = {},
+                                     const Placement& placement = {});
 
 }  // namespace cascadekv

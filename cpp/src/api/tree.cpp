@@ -27,11 +27,11 @@ class TreeState {
     return forwards_.back().plan;
   }
 
-  BackwardExecutor& backward(const Call& call, Stream stream) {
+  BackwardExecutor& backward(const Call& call) {
     for (const Backward& known : backwards_) {
       if (known.device == call.device()) return *known.executor;
     }
-    auto executor = call.backend().create_backward(shape.depth_first_tokens(), stream);
+    auto executor = call.backend().create_backward(shape.depth_first_tokens());
     if (!executor)
       call.fail(call.device().name(), " has no backward pass, expected arrays on the CPU or CUDA");
     backwards_.push_back({call.device(), std::move(executor)});
@@ -117,9 +117,10 @@ KernelChoice tree_attention(const Tensor& q, const Tensor& k, const Tensor& v, c
   return kernel;
 }
 
-void tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tree& tree,
-                             const State& state, const Output& grad_output, const Gradients& gradients,
-                             const TreeOptions& options, const Placement& placement) {
+KernelChoice tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tree& tree,
+                                     const State& state, const Output& grad_output,
+                                     const Gradients& gradients, const TreeOptions& options,
+                                     const Placement& placement) {
   Call call("tree_attention_backward", {"q", q}, placement);
   TreeState& plans = TreeState::of(tree);
   const Axis tokens{"tokens", plans.shape.tokens()};
@@ -165,7 +166,7 @@ void tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, 
       .grad_v = rows_view(gradients.v),
       .grad_sinks = by_head(gradients.sinks)};
   const std::scoped_lock lock(plans.mutex);
-  plans.backward(call, placement.stream).run(arguments, placement.stream, options.allocator);
+  return plans.backward(call).run(arguments, placement.stream, options.allocator);
 }
 
 }  // namespace cascadekv

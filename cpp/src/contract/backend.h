@@ -44,7 +44,7 @@ class BackwardExecutor {
  public:
   virtual ~BackwardExecutor() = default;
 
-  virtual void run(const BackwardArguments& arguments, Stream stream, Allocator* allocator) = 0;
+  virtual KernelChoice run(const BackwardArguments& arguments, Stream stream, Allocator* allocator) = 0;
 };
 
 /// One device. Every method may be called from any thread.
@@ -56,8 +56,7 @@ class Backend {
 
   virtual std::unique_ptr<Executor> create_executor(const Heads& heads) = 0;
   /// Null if the device has no backward pass.
-  virtual std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> /*tokens*/,
-                                                            Stream /*stream*/) {
+  virtual std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> /*tokens*/) {
     return nullptr;
   }
   virtual void merge(const MergeArguments& arguments, Stream stream) = 0;

@@ -44,7 +44,8 @@ struct TreeTile {
   int32_t begin;
   int32_t end;
   int32_t window;
-  int32_t subtree_end = 0;  ///< The last of its tokens'.
+  int32_t subtree_end = 0;         ///< The last of its tokens'.
+  int32_t common_end = kMaxCount;  ///< The first of them. Every token of the tile is an ancestor up to here.
   int32_t lowest_position = kMaxCount;
   int32_t highest_position = 0;
 
@@ -53,6 +54,7 @@ struct TreeTile {
     for (int32_t index = begin; index < end; ++index) {
       const TreeToken token = tokens[index];
       subtree_end = std::max(subtree_end, token.subtree_end);
+      common_end = std::min(common_end, token.subtree_end);
       lowest_position = std::min(lowest_position, token.position);
       highest_position = std::max(highest_position, token.position);
     }
@@ -60,7 +62,7 @@ struct TreeTile {
 
   /// For a tile of keys: the first query from `index` on that may see one, or else subtree_end.
   [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t query_from(int32_t index) const {
-    while (index < subtree_end && tokens[index].position - highest_position >= window) {
+    while (window < kMaxCount && index < subtree_end && tokens[index].position - highest_position >= window) {
       index = tokens[index].subtree_end;
     }
     return index;

@@ -40,6 +40,7 @@ class Guarded {
 class Stage {
  public:
   Stage(Device device, Random& random);
+  Stage(Device device, Random& random, Spacing spacing) : Stage(device, random) { spacing_ = spacing; }
 
   Tensor place(const Tensor& values) {
     return arrays_.emplace_back(values, device_, spacing_, random_).view();

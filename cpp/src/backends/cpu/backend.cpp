@@ -23,8 +23,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Executor> create_executor(const Heads& heads) override {
     return make_executor(chosen_kernels(), heads);
   }
-  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens,
-                                                    Stream /*stream*/) override {
+  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens) override {
     return make_backward(chosen_kernels(), tokens);
   }
   void merge(const MergeArguments& arguments, Stream /*stream*/) override {

@@ -19,7 +19,7 @@ class CpuBackward final : public BackwardExecutor {
         tokens_(tokens.begin(), tokens.end()),
         rows_(static_cast<int32_t>(tokens.size())) {}
 
-  void run(const BackwardArguments& arguments, Stream /*stream*/, Allocator* /*allocator*/) override {
+  KernelChoice run(const BackwardArguments& arguments, Stream /*stream*/, Allocator* /*allocator*/) override {
     const Heads& heads = arguments.heads;
     const std::vector<float> deltas = deltas_of(arguments);
     const BackwardRun run{arguments, tokens_, deltas.data()};
@@ -39,6 +39,7 @@ class CpuBackward final : public BackwardExecutor {
       parallel_for(heads.q_heads,
                    [&](int64_t head) { store_sink_gradient(run, static_cast<int32_t>(head)); });
     }
+    return {kernels_.name};
   }
 
  private:

@@ -38,10 +38,9 @@ class CudaBackend final : public Backend {
     return make_executor(card_, *memory_, heads);
   }
 
-  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens,
-                                                    Stream stream) override {
+  std::unique_ptr<BackwardExecutor> create_backward(std::span<const TreeToken> tokens) override {
     open_once();
-    return make_backward(card_, *memory_, tokens, stream);
+    return make_backward(card_, *memory_, tokens);
   }
 
   void merge(const MergeArguments& arguments, Stream stream) override {

@@ -6,6 +6,6 @@
 namespace cascadekv::cuda {
 
 std::unique_ptr<BackwardExecutor> make_backward(const Card& card, PlanMemory& memory,
-                                                std::span<const TreeToken> tokens, Stream stream);
+                                                std::span<const TreeToken> tokens);
 
 }  // namespace cascadekv::cuda

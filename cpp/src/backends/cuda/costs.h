@@ -33,6 +33,11 @@ inline constexpr double kSmallMergeStart = 800;
 // softmax does not shrink with the dim. kPartialBandwidthRatio is partial_bytes_per_ns over bytes_per_ns.
 // MachineModel explains the other scalars.
 
+/// Of device/wide_heads.cuh, from counts of its instructions. They have not been measured.
+inline constexpr TileCost kHopperWideHeads{37, 4000};
+inline constexpr TileCost kAmpereWideHeadsNarrow{40, 4000};
+inline constexpr TileCost kAmpereWideHeads{80, 5000};
+
 /// By what fraction one worker may be slower than the rest. No call shows one worker's time, so it is not
 /// fitted.
 inline constexpr double kUnevenness = 0.15;

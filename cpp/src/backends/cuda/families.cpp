@@ -6,6 +6,7 @@
 #include "backends/cuda/alignment.h"
 #include "backends/cuda/ampere/traits.h"
 #include "backends/cuda/costs.h"
+#include "backends/cuda/device/wide_traits.h"
 #include "backends/cuda/hopper/traits.h"
 #include "backends/cuda/kernels/general_traits.h"
 #include "contract/forced_family.h"
@@ -36,15 +37,25 @@ constexpr std::array<Launcher, sizeof...(kShapes)> ampere_launchers(
   return {ampere::attend<kDType, kTileShapes[kShapes].qk_dim, kTileShapes[kShapes].v_dim>...};
 }
 
+/// Too wide for the tile shapes, which are the same in both families.
+bool is_wide(int qk_dim, int v_dim) {
+  return shape_index(ampere::kTileShapes, qk_dim, v_dim) == ampere::kTileShapes.size();
+}
+
+int wide_step_keys(Family family) { return family == Family::hopper ? hopper::kWideKeys : ampere::kWideKeys; }
+
 template <DType kDType>
 Launcher launcher_for(Family family, const CacheView& cache) {
+  const bool has_wide_heads = is_wide(cache.qk_dim, cache.v_dim);
   if constexpr (kHasHopperKernels) {
     static constexpr auto kHopper =
         hopper_launchers<kDType>(std::make_index_sequence<hopper::kTileShapes.size()>());
+    if (family == Family::hopper && has_wide_heads) return hopper::attend_wide;
     if (family == Family::hopper) return kHopper[shape_index(hopper::kTileShapes, cache.qk_dim, cache.v_dim)];
   }
   static constexpr auto kAmpere =
       ampere_launchers<kDType>(std::make_index_sequence<ampere::kTileShapes.size()>());
+  if (has_wide_heads) return ampere::attend_wide;
   return kAmpere[shape_index(ampere::kTileShapes, cache.qk_dim, cache.v_dim)];
 }
 
@@ -59,11 +70,16 @@ int tile_rows(Family family) {
   }
 }
 
-bool has_tile_shape(Family family, const Heads& heads) {
-  const auto is_in = [&](const auto& shapes) {
-    return shape_index(shapes, heads.qk_dim, heads.v_dim) < shapes.size();
-  };
-  return family == Family::hopper ? is_in(hopper::kTileShapes) : is_in(ampere::kTileShapes);
+/// As far as shared memory allows.
+int blocks_per_multiprocessor(const Card& card, int shared_bytes) {
+  constexpr int kReservedBytes = 1024;  // By CUDA, for each block.
+  return static_cast<int>(card.shared_per_multiprocessor / (shared_bytes + kReservedBytes));
+}
+
+bool has_tile_shape(Family family, const Card& card, const Heads& heads) {
+  if (!is_wide(heads.qk_dim, heads.v_dim)) return true;
+  return heads.kv_dtype == heads.dtype &&
+         blocks_per_multiprocessor(card, wide::shared_bytes(wide_step_keys(family))) > 0;
 }
 
 /// `work` is the cost of a key, relative to that at dim 128.
@@ -90,16 +106,24 @@ void describe_hopper(MachineModel& model, const Card& card, const Heads& heads) 
 }
 
 void describe_ampere(MachineModel& model, const Card& card, const Heads& heads) {
-  constexpr int kReservedSharedBytes = 1024;  // By CUDA, for each block.
   const ampere::TileShape& shape =
       ampere::kTileShapes[shape_index(ampere::kTileShapes, heads.qk_dim, heads.v_dim)];
   const double work = work_of(shape.qk_dim, shape.v_dim);
-  const auto blocks =
-      static_cast<int>(card.shared_per_multiprocessor / (shape.shared_bytes() + kReservedSharedBytes));
   model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereNarrow, work),
                  tile_class(ampere::kTileRows, costs::kAmpereWide, work)};
-  model.workers = card.multiprocessors * std::clamp(blocks, 1, 4);
+  model.workers =
+      card.multiprocessors * std::clamp(blocks_per_multiprocessor(card, shape.shared_bytes()), 1, 4);
   model.key_step = shape.keys;
+}
+
+void describe_wide(MachineModel& model, Family family, const Card& card) {
+  model.tiles = {tile_class(wide::kTileRows, costs::kHopperWideHeads, 1)};
+  if (family == Family::ampere) {
+    model.tiles = {tile_class(wide::kWarpRows, costs::kAmpereWideHeadsNarrow, 1),
+                   tile_class(wide::kTileRows, costs::kAmpereWideHeads, 1)};
+  }
+  model.workers = card.multiprocessors;
+  model.key_step = wide_step_keys(family);
 }
 
 void describe_general(MachineModel& model, const Card& card, const Heads& heads) {
@@ -123,6 +147,23 @@ std::string_view fallback_cause(const AttendArguments& arguments) {
   return {};
 }
 
+std::string_view fallback_cause(const BackwardArguments& arguments) {
+  if (!is_aligned(arguments.q, 8)) return "q is not aligned to 16 bytes";
+  if (!is_aligned(arguments.k, 8)) return "k is not aligned to 16 bytes";
+  if (!is_aligned(arguments.v, 8)) return "v is not aligned to 16 bytes";
+  if (arguments.grad_state.out.dtype != arguments.heads.dtype) return "grad_out has another dtype than q";
+  if (!is_aligned(arguments.grad_state.out, 8)) return "grad_out is not aligned to 16 bytes";
+  for (const RowsView* gradient : {&arguments.grad_q, &arguments.grad_k, &arguments.grad_v}) {
+    if (!is_aligned(*gradient, 2)) return "a gradient is not aligned to two elements";
+  }
+  return {};
+}
+
+Family best_allowed(const Card& card) {
+  return forced_or_first("CASCADEKV_CUDA_KERNELS", card.name, families_of(card),
+                         [](Family option) { return name_of(option); });
+}
+
 }  // namespace
 
 std::string_view name_of(Family family) {
@@ -139,15 +180,14 @@ std::vector<Family> families_of(const Card& card) {
 }
 
 Family choose_family(const Card& card, const Heads& heads) {
-  const Family family = forced_or_first("CASCADEKV_CUDA_KERNELS", card.name, families_of(card),
-                                        [](Family option) { return name_of(option); });
+  const Family family = best_allowed(card);
   const bool has_tensor_core_dtypes =
       heads.dtype != DType::float32 &&
       (heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn);
   const int chunk = elements_in_chunk(heads.kv_dtype);
   const bool has_whole_chunks = heads.qk_dim % chunk == 0 && heads.v_dim % chunk == 0;
-  return has_tensor_core_dtypes && has_whole_chunks && has_tile_shape(family, heads) ? family
-                                                                                     : Family::general;
+  return has_tensor_core_dtypes && has_whole_chunks && has_tile_shape(family, card, heads) ? family
+                                                                                           : Family::general;
 }
 
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
@@ -158,10 +198,14 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   model.merge_start = costs::kMergeStart;
   model.unevenness = costs::kUnevenness;
   model.top_speedup = costs::kTopSpeedup;
-  switch (family) {
-    case Family::hopper: describe_hopper(model, card, heads); break;
-    case Family::ampere: describe_ampere(model, card, heads); break;
-    default: describe_general(model, card, heads);
+  if (family == Family::general) {
+    describe_general(model, card, heads);
+  } else if (is_wide(heads.qk_dim, heads.v_dim)) {
+    describe_wide(model, family, card);
+  } else if (family == Family::hopper) {
+    describe_hopper(model, card, heads);
+  } else {
+    describe_ampere(model, card, heads);
   }
   // Every family has one loop for tiles of any width, and rescales each row by its own logits alone.
   model.invariant_request_rows = model.invariant_tile_rows = model.widest_tile();
@@ -182,6 +226,30 @@ KernelChoice attend(Family family, const Run& run, const Queue& queue) {
                                 ? launcher_for<DType::float16>(family, arguments.cache)
                                 : launcher_for<DType::bfloat16>(family, arguments.cache);
   return {family, launcher(run, queue), {}};
+}
+
+BackwardChoice choose_backward(const Card& card, const BackwardArguments& arguments) {
+  const Heads& heads = arguments.heads;
+  const Family family = best_allowed(card);
+  if (family == Family::general || heads.dtype == DType::float32 || (heads.qk_dim | heads.v_dim) % 8 != 0)
+    return {};
+  const auto& shapes = family == Family::hopper ? hopper::kBackwardShapes : ampere::kBackwardShapes;
+  const auto* shape =
+      std::ranges::lower_bound(shapes, std::max(heads.qk_dim, heads.v_dim), {}, &BackwardShape::dim);
+  if (shape == shapes.end() || blocks_per_multiprocessor(card, shape->shared_bytes()) == 0) return {};
+  if (const std::string_view cause = fallback_cause(arguments); !cause.empty())
+    return {.fallback_cause = cause};
+  return {family, static_cast<size_t>(shape - shapes.begin()), *shape};
+}
+
+void backward(const BackwardChoice& choice, const BackwardRun& run, const Queue& queue) {
+  prepare_backward(run, queue);
+  if (run.token_count == 0) return;
+  if constexpr (kHasHopperKernels) {
+    if (choice.family == Family::hopper) hopper::backward(run, choice.shape_index, queue);
+  }
+  if (choice.family == Family::ampere) ampere::backward(run, choice.shape_index, queue);
+  if (choice.family == Family::general) general::backward(run, queue);
 }
 
 }  // namespace cascadekv::cuda

@@ -32,4 +32,15 @@ struct KernelChoice {
 /// Arrays that tensor cores cannot load in place, being misaligned or packed4, go to the general kernel.
 KernelChoice attend(Family family, const Run& run, const Queue& queue);
 
+/// The kernels of a backward pass.
+struct BackwardChoice {
+  Family family = Family::general;
+  size_t shape_index = 0;
+  BackwardShape shape{};  ///< Of a tensor-core family only.
+  std::string_view fallback_cause{};
+};
+
+BackwardChoice choose_backward(const Card& card, const BackwardArguments& arguments);
+void backward(const BackwardChoice& choice, const BackwardRun& run, const Queue& queue);
+
 }  // namespace cascadekv::cuda

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "backends/cuda/backward_tasks.h"
 #include "backends/cuda/runtime.h"
-#include "contract/backward.h"
 #include "contract/partials.h"
 
 namespace cascadekv::cuda {
@@ -48,24 +48,57 @@ struct Run {
 /// and v_dim, and its form. The string is never freed, so each kernel asks once.
 std::string_view variant_name(DType dtype, int qk_dim, int v_dim, std::string_view form);
 
-// The dims of the tensor-core kernels are those of a tile shape in the family's traits.h.
-namespace hopper {
-template <DType kDType, int kQkDim, int kVDim>
-std::string_view attend(const Run& run, const Queue& queue);
-}  // namespace hopper
+/// Of one query for one head.
+struct alignas(16) QueryRecord {
+  float lse;
+  float delta;
+  int32_t position;
+};
 
-namespace ampere {
-template <DType kDType, int kQkDim, int kVDim>
-std::string_view attend(const Run& run, const Queue& queue);
-}  // namespace ampere
+/// The largest of each over a whole call, which bound dP - delta. They start as zeros.
+struct alignas(16) GradientBounds {
+  float grad_out_norm;
+  float v_norm;
+  float delta;
+};
 
 /// What the kernels of a backward pass take.
 struct BackwardRun {
   BackwardArguments arguments;
   const TreeToken* tokens;
   int32_t token_count;
-  float* deltas;  ///< [rows, q_heads]: a workspace.
+  QueryRecord* records;  ///< [q_heads, tokens], depth first: a workspace.
+
+  // The rest is for the tensor-core kernels.
+  const int32_t* chain_begins = nullptr;
+  const KeyTask* key_tasks = nullptr;
+  const KeySum* key_sums = nullptr;
+  int32_t key_task_count = 0;
+  int32_t key_sum_count = 0;
+  GradientBounds* bounds = nullptr;  ///< Only for float16, whose dS is scaled into its range.
+  float* slots = nullptr;            ///< [slots, kv_heads, dK and dV, rows, dim], as the shape pads them.
 };
+
+/// Comes first in every family. It fills the records and the bounds, and writes the sinks' gradients.
+void prepare_backward(const BackwardRun& run, const Queue& queue);
+/// Adds the slots of each KeySum.
+void sum_key_gradients(const BackwardRun& run, const BackwardShape& shape, const Queue& queue);
+
+// The dims of the tensor-core kernels are those of a tile shape in the family's traits.h, and `shape` is an
+// index into its kBackwardShapes.
+namespace hopper {
+template <DType kDType, int kQkDim, int kVDim>
+std::string_view attend(const Run& run, const Queue& queue);
+std::string_view attend_wide(const Run& run, const Queue& queue);
+void backward(const BackwardRun& run, size_t shape, const Queue& queue);
+}  // namespace hopper
+
+namespace ampere {
+template <DType kDType, int kQkDim, int kVDim>
+std::string_view attend(const Run& run, const Queue& queue);
+std::string_view attend_wide(const Run& run, const Queue& queue);
+void backward(const BackwardRun& run, size_t shape, const Queue& queue);
+}  // namespace ampere
 
 namespace general {
 void backward(const BackwardRun& run, const Queue& queue);

@@ -2,22 +2,17 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 
 namespace cascadekv::cuda {
 
-constexpr int padded_dim(int dim) { return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(dim))); }
-
-/// The least dim that is padded to `padded`.
+/// The least dim that is padded to `padded`, if K and V have the same.
 constexpr int least_dim(int padded) { return padded == 64 ? 1 : padded / 2 + 1; }
 
-/// Which of a family's tile shapes takes these dims. If none does, the number of shapes.
+/// The first of a family's tile shapes that takes these dims. If none does, the number of shapes.
 template <typename Shapes>
 constexpr std::size_t shape_index(const Shapes& shapes, int qk_dim, int v_dim) {
-  const auto takes = [&](const auto& shape) {
-    return shape.qk_dim == padded_dim(qk_dim) && shape.v_dim == padded_dim(v_dim);
-  };
+  const auto takes = [&](const auto& shape) { return qk_dim <= shape.qk_dim && v_dim <= shape.v_dim; };
   return std::find_if(shapes.begin(), shapes.end(), takes) - shapes.begin();
 }
 

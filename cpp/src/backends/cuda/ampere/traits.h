@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "backends/cuda/backward_tasks.h"
 #include "backends/cuda/padding.h"
 
 namespace cascadekv::cuda::ampere {
@@ -32,6 +33,15 @@ inline constexpr std::array<TileShape, 3> kTileShapes{{
     {64, 64, 64, 3},
     {128, 128, 64, 2},
     {256, 256, 32, 2},
+}};
+
+inline constexpr int kWideKeys = 32;  ///< In a step of device/wide_heads.cuh.
+
+inline constexpr std::array<BackwardShape, 3> kBackwardShapes{{
+    // dim, warpgroups, columns
+    {64, 1, 64},
+    {128, 1, 32},
+    {256, 1, 32},  // Too large for cards with 100 KB of shared memory.
 }};
 
 }  // namespace cascadekv::cuda::ampere

@@ -119,6 +119,13 @@ __device__ __forceinline__ void store_floats(void* data, DType dtype, int64_t of
   });
 }
 
+/// Unlike fminf, it keeps a NaN.
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 /// 2^x to two ulps, with subnormal results flushed to 0.
 __device__ __forceinline__ float fast_exp2(float x) {
   float result;

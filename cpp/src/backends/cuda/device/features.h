@@ -15,7 +15,8 @@ enum class Features : std::uint8_t {
   mask = 8,
   carry = 16,  ///< Work items of more than one span of keys: see carry.cuh.
   alibi = 32,
-  all = 63,
+  narrow_v = 64,  ///< V may have fewer channels than least_dim of its tile.
+  all = 127,
 };
 
 constexpr Features operator|(Features first, Features second) {
@@ -40,7 +41,8 @@ inline Features features_of(const AttendArguments& arguments) {
          when(arguments.softcap != 0, Features::softcap) |
          when(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
          when(arguments.mask.data != nullptr, Features::mask) |
-         when(arguments.alibi_slopes != nullptr, Features::alibi);
+         when(arguments.alibi_slopes != nullptr, Features::alibi) |
+         when(arguments.cache.v_dim < arguments.cache.qk_dim, Features::narrow_v);
 }
 
 }  // namespace cascadekv::cuda

@@ -111,12 +111,13 @@ class OnlineSoftmax {
     states_[1].row_sum = row_sums.items[2];
   }
 
-  /// The epilogue. Its loop stays rolled to save code, so the second row moves into the first's registers.
+  /// The epilogue, for the channels from `first_channel` on. Its loop stays rolled to save code, so the
+  /// second row moves into the first's registers.
   template <DType kDType, int kVDim>
-  __device__ __forceinline__ void store(Fragment<kVDim>& o) {
+  __device__ __forceinline__ void store(Fragment<kVDim>& o, int first_channel = 0) {
 #pragma unroll 1
     for (int row = 0; row < live_rows_; ++row) {
-      store_first_row<kDType>(o);
+      store_first_row<kDType>(o, first_channel);
       states_[0] = states_[1];
 #pragma unroll
       for (int index = 0; index < o.kPerRow; ++index) o.at(0, index) = o.at(1, index);
@@ -254,26 +255,28 @@ class OnlineSoftmax {
   }
 
   template <DType kDType, int kVDim>
-  __device__ __forceinline__ void store_first_row(Fragment<kVDim>& o) const {
+  __device__ __forceinline__ void store_first_row(Fragment<kVDim>& o, int first_channel) const {
     const RowState& state = states_[0];
     float row_sum = state.row_sum;
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 1);
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
     if (state.row.is_padding()) return;
-    const Target target = target_of(run_, split_, state.row, -state.offset, row_sum, threadIdx.x % 4 == 0);
+    const bool writes_lse = threadIdx.x % 4 == 0 && first_channel == 0;
+    const Target target = target_of(run_, split_, state.row, -state.offset, row_sum, writes_lse);
     // Two multiplications, since the product of the factor and a small scale would underflow.
     const auto output = [&](int index) { return o.at(0, index) * target.factor * v_scale_; };
-    int v_dim = run_.arguments.cache.v_dim;
+    constexpr int kSureChannels = includes(kFeatures, Features::narrow_v) ? 0 : least_dim(kVDim);
+    int v_dim = run_.arguments.cache.v_dim - first_channel;
     asm volatile("" : "+r"(v_dim));  // Keeps the compiler from hoisting every comparison with it.
     const auto store_pairs = [&](auto* pairs, auto make_pair) {
 #pragma unroll
       for (int index = 0; index < o.kPerRow; index += 2) {
         const int column = o.column(index);
         const auto pair = make_pair(output(index), output(index + 1));
-        if (column < least_dim(kVDim) || column < v_dim) __stcg(pairs + column / 2, pair);
+        if (column < kSureChannels || column < v_dim) __stcg(pairs + column / 2, pair);
       }
     };
-    const int64_t offset = target.offset + o.first_column();
+    const int64_t offset = target.offset + first_channel + o.first_column();
     if (target.dtype == DType::float32) {
       store_pairs(reinterpret_cast<float2*>(static_cast<float*>(target.data) + offset),
                   [](float low, float high) { return make_float2(low, high); });

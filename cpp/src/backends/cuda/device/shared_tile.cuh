@@ -16,6 +16,9 @@ __device__ __forceinline__ void copy_async(uint32_t to, unsigned long long from,
                : "memory");
 }
 
+/// Waits for this thread's copies.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// [kDim / 64 panels][kRows][64 channels]. Within a row, 16-byte chunk c is stored at c ^ (row % 8):
 /// the 128-byte swizzle that ldmatrix, wgmma and TMA all use without bank conflicts.
 template <int kRows, int kDim>
@@ -34,6 +37,12 @@ struct alignas(1024) SharedTile {
   }
   [[nodiscard]] __device__ uint32_t address(int row, int chunk) const {
     return shared_address(bytes) + offset(row, chunk);
+  }
+
+  /// The `index`-th kWidth channels. Panels follow one another, so those are a tile too.
+  template <int kWidth>
+  [[nodiscard]] __device__ const SharedTile<kRows, kWidth>& slice(int index) const {
+    return reinterpret_cast<const SharedTile<kRows, kWidth>*>(bytes)[index];
   }
 
   /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane first_lane + i knows the source of the

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "backends/cuda/backward_tasks.h"
 #include "backends/cuda/device/features.h"
 #include "backends/cuda/padding.h"
 
@@ -39,6 +40,15 @@ inline constexpr std::array<TileShape, 3> kTileShapes{{
     {64, 64, 128, 32, 6, 4, 4, 208, 40},
     {128, 128, 128, 32, 3, 2, 2, 208, 40},
     {256, 256, 64, 0, 2, 2, 1, 224, 56},
+}};
+
+inline constexpr int kWideKeys = 64;  ///< In a step of device/wide_heads.cuh.
+
+inline constexpr std::array<BackwardShape, 3> kBackwardShapes{{
+    // dim, warpgroups, columns
+    {64, 2, 64},
+    {128, 2, 64},
+    {256, 2, 32},
 }};
 
 /// How K and V reach shared memory.

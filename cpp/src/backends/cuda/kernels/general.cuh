@@ -20,4 +20,8 @@ __device__ float across_warp(float value, Combine combine) {
   return value;
 }
 
+inline __device__ float element(const RowsView& rows, int32_t row, int32_t head, int channel = 0) {
+  return load_float(rows.data, rows.dtype, rows.offset(row, head) + channel);
+}
+
 }  // namespace cascadekv::cuda::general

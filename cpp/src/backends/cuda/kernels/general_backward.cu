@@ -12,46 +12,6 @@ constexpr int kThreads = kWarps * kWarpSize;
 
 __device__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ int warp() { return threadIdx.x / kWarpSize; }
-__device__ float warp_sum(float value) {
-  return across_warp(value, [](float a, float b) { return a + b; });
-}
-
-__device__ float element(const RowsView& rows, int32_t row, int32_t head, int channel = 0) {
-  return load_float(rows.data, rows.dtype, rows.offset(row, head) + channel);
-}
-
-/// A warp for each row and head.
-__global__ __launch_bounds__(kThreads) void delta_kernel(const __grid_constant__ BackwardRun run) {
-  wait_for_earlier_kernels();
-  const BackwardArguments& arguments = run.arguments;
-  const int64_t index = int64_t{blockIdx.x} * kWarps + warp();
-  const auto row = static_cast<int32_t>(index / arguments.heads.q_heads);
-  const auto head = static_cast<int32_t>(index % arguments.heads.q_heads);
-  if (row >= run.token_count) return;
-  float sum = 0;
-  for (int channel = lane(); channel < arguments.heads.v_dim; channel += kWarpSize) {
-    sum += element(arguments.state.out, row, head, channel) *
-           element(arguments.grad_state.out, row, head, channel);
-  }
-  sum = warp_sum(sum);
-  if (arguments.grad_state.lse.data != nullptr) sum -= element(arguments.grad_state.lse, row, head);
-  if (lane() == 0) run.deltas[index] = sum;
-}
-
-/// A warp for each head. A sink is a key whose value is 0, so its dS is -P delta.
-__global__ __launch_bounds__(kWarpSize) void sink_kernel(const __grid_constant__ BackwardRun run) {
-  wait_for_earlier_kernels();
-  const BackwardArguments& arguments = run.arguments;
-  const int head = blockIdx.x;
-  const float sink = incoming_lse(element(arguments.sinks, 0, head), 1);
-  double sum = 0;
-  for (int32_t row = lane(); row < run.token_count; row += kWarpSize) {
-    sum -= expf(sink - element(arguments.state.lse, row, head)) *
-           run.deltas[int64_t{row} * arguments.heads.q_heads + head];
-  }
-  const float gradient[1] = {warp_sum(static_cast<float>(sum))};
-  if (lane() == 0) store_floats(arguments.grad_sinks.data, arguments.grad_sinks.dtype, head, gradient, 1);
-}
 
 /// A key, or a query for one head.
 struct Entry {
@@ -68,8 +28,9 @@ template <bool kIsKey>
 __device__ Entry entry_of(const BackwardRun& run, int32_t index, int32_t head) {
   Entry entry{index, head, run.tokens[index]};
   if constexpr (!kIsKey) {
-    entry.lse = element(run.arguments.state.lse, entry.token.row, head);
-    entry.delta = run.deltas[int64_t{entry.token.row} * run.arguments.heads.q_heads + head];
+    const QueryRecord record = run.records[int64_t{head} * run.token_count + index];
+    entry.lse = record.lse;
+    entry.delta = record.delta;
   }
   return entry;
 }
@@ -284,17 +245,11 @@ void launch_gradients(const BackwardRun& run, const Queue& queue) {
 
 void backward(const BackwardRun& run, const Queue& queue) {
   const Heads& heads = run.arguments.heads;
-  if (run.token_count > 0) {
-    const int64_t warps = int64_t{run.token_count} * heads.q_heads;
-    launch<delta_kernel>(queue, {grid_of(ceil_div<int64_t>(warps, kWarps)), kThreads}, run);
-    if (std::max(heads.qk_dim, heads.v_dim) <= kChunkChannels) {
-      launch_gradients<1, 1>(run, queue);
-    } else {
-      launch_gradients<kMaxQkChunks, kMaxVChunks>(run, queue);
-    }
+  if (std::max(heads.qk_dim, heads.v_dim) <= kChunkChannels) {
+    launch_gradients<1, 1>(run, queue);
+  } else {
+    launch_gradients<kMaxQkChunks, kMaxVChunks>(run, queue);
   }
-  if (run.arguments.grad_sinks.data != nullptr)
-    launch<sink_kernel>(queue, {grid_of(heads.q_heads), kWarpSize}, run);
 }
 
 }  // namespace cascadekv::cuda::general
