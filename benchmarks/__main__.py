@@ -17,7 +17,7 @@ import torch
 from .ceilings import measure_ceilings
 from .contest import TOLERANCES, describe_failure
 from .forests import random_forests
-from .parts import attention, host, merge
+from .parts import attention, forms, host, merge
 from .report import markdown
 from .results import OURS, Results, Row
 from .settings import Settings
@@ -25,6 +25,9 @@ from .workloads import DEFAULT_FILE, load_merge_shapes, load_workloads
 
 _MEASURES: dict[str, Callable[[str, Any, Settings], Row]] = {
     "cells": attention.measure,
+    "shapes": attention.measure,
+    "latent": attention.measure,
+    "forms": forms.measure,
     "merge": merge.measure,
     "host": host.measure,
     "policy": attention.measure,
@@ -100,6 +103,9 @@ def _choose(
     """The workloads of each part that was asked for."""
     known: dict[str, Mapping[str, object]] = {
         "cells": load_workloads(device, args.workloads),
+        "shapes": load_workloads("shapes", args.workloads),
+        "latent": load_workloads("latent", args.workloads),
+        "forms": forms.FORMS,
         "merge": load_merge_shapes(args.workloads),
         "host": load_workloads("host", args.workloads),
         "policy": load_workloads("policy", args.workloads),
@@ -146,8 +152,9 @@ def _measure(part: str, name: str, workload: object, settings: Settings) -> Row:
 
 def _versions() -> dict[str, str]:
     versions = {"cascadekv": cascadekv.__version__, "torch": str(torch.__version__)}
-    for found in importlib.metadata.distributions(name="flashinfer-python"):
-        versions.setdefault("FlashInfer", found.version)
+    for name, package in (("FlashInfer", "flashinfer-python"), ("FA from vLLM", "vllm")):
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(name, found.version)
     return versions
 
 

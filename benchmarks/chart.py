@@ -10,13 +10,14 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from .results import FLASHINFER, OURS, TORCH, WRAPPER, Results
+from .results import FLASH_ATTENTION, FLASHINFER, OURS, TORCH, WRAPPER, Results
 
 # (label, the contenders whose best time it shows, colour)
 _SERIES = (
     ("cascadekv", (OURS,), "#0072b2"),
     ("FlashInfer at its best", FLASHINFER, "#e69f00"),
     ("FlashInfer's cascade wrapper", (WRAPPER,), "#f3d9a0"),
+    ("FlashAttention 3 at its best", FLASH_ATTENTION, "#009e73"),
     ("torch, unpaged", (TORCH,), "#999999"),
 )
 _GROUP_HEIGHT = 0.8
@@ -55,7 +56,7 @@ def draw(results: Results, part: str = "cells") -> Figure:
     axes.set_title(results.hardware + ("" if has_dtypes else f", {rows[0].dtype}"), fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(
-        legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False, fontsize=9
+        legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False, fontsize=9
     )
     return figure
 

@@ -3,10 +3,13 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from .results import ALWAYS, FLASHINFER, OFF, OURS, TORCH, WRAPPER, Results, Row
+from .results import ALWAYS, FLASH_ATTENTION, FLASHINFER, OFF, OURS, TORCH, WRAPPER, Results, Row
 
 _TITLES = {
     "cells": "Attention",
+    "shapes": "Other shapes",
+    "latent": "Latent attention",
+    "forms": "Options",
     "merge": "Merge",
     "host": "Host time",
     "policy": "Sharing policy",
@@ -20,8 +23,13 @@ def _against(*contenders: str) -> _Ratio:
     return lambda row: row.speedup(*contenders)
 
 
+def _against_best_peer(row: Row) -> float | None:
+    return None if row.best(*FLASH_ATTENTION) is None else row.speedup(*FLASHINFER, *FLASH_ATTENTION)
+
+
 _RATIOS: dict[str, _Ratio] = {
     "vs best FI": _against(*FLASHINFER),
+    "vs best peer": _against_best_peer,
     "vs FI cascade": _against(WRAPPER),
     "vs torch": _against(TORCH),
     "vs best policy": _against(OFF, ALWAYS),
@@ -44,7 +52,8 @@ def markdown(results: Results) -> str:
         f"# {results.hardware}",
         f"`{results.command}` with {versions}. Reads reach {ceilings.read_bytes_per_s / 1e9:,.0f} GB/s and "
         f"matrix products {ceilings.flops_per_s / 1e9:,.0f} GFLOP/s{narrow}; the floor is the slower of the "
-        "two. A ratio is the other's time over ours, so higher is better. FI is FlashInfer.",
+        "two. A ratio is the other's time over ours, so higher is better. FI is FlashInfer, and FA is "
+        "FlashAttention 3, or for latent attention FlashMLA.",
     ]
     for part, rows in results.parts.items():
         in_ms = results.device == "cpu" and part != "host"

@@ -13,8 +13,11 @@ class Settings:
     ceilings: Ceilings
     peers: bool = True
     widen_flashinfer: bool = False
-    """Whether FlashInfer also runs outside float16 at dim 128. Other variants take minutes to compile."""
+    """Whether FlashInfer also runs outside float16 at dim 128 or 576. Others take minutes to compile."""
+
+    def uses_flash_attention(self) -> bool:
+        return self.peers and self.device != "cpu" and self.dtypes[0] != "float32"
 
     def uses_flashinfer(self, dim: int) -> bool:
-        is_usual = (self.dtypes[0], dim) == ("float16", 128)
+        is_usual = self.dtypes[0] == "float16" and dim in (128, 576)
         return self.peers and self.device != "cpu" and (is_usual or self.widen_flashinfer)

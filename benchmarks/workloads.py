@@ -28,6 +28,9 @@ class Workload:
     tiers: tuple[Tier, ...]
     q_len: int = 1
     page_size: int = 16
+    narrower_v: int | None = None
+    is_latent: bool = False
+    """V is then the leading channels of K."""
 
     def __post_init__(self) -> None:
         if any(sum(tier.requests) != self.requests for tier in self.tiers):
@@ -43,16 +46,23 @@ class Workload:
         levels: Sequence[tuple[int, int | list[int]]],
         q_len: int = 1,
         page_size: int = 16,
+        latent: bool = False,
     ) -> Workload:
-        """A forest of equal fan-out, from (q_heads, kv_heads, dim) and each level's (nodes, tokens)."""
+        """A forest of equal fan-out, as workloads.json describes one."""
         requests = levels[-1][0]
         tiers = []
         for nodes, tokens in levels:
             cycle = [tokens] if isinstance(tokens, int) else tokens
             lengths = tuple(cycle[node % len(cycle)] for node in range(nodes))
             tiers.append(Tier(lengths, (requests // nodes,) * nodes))
-        q_heads, kv_heads, dim = heads
-        return Workload(q_heads, kv_heads, dim, tuple(tiers), q_len, page_size)
+        q_heads, kv_heads, dim, *v_dim = heads
+        return Workload(
+            q_heads, kv_heads, dim, tuple(tiers), q_len, page_size, v_dim[0] if v_dim else None, latent
+        )
+
+    @property
+    def v_dim(self) -> int:
+        return self.narrower_v or self.dim
 
     @property
     def requests(self) -> int:
@@ -80,12 +90,14 @@ class Workload:
     @property
     def flops(self) -> int:
         hidden = self.requests * self.q_len * (self.q_len - 1) // 2
-        return 4 * self.dim * self.q_heads * (self.q_len * self.flat_tokens - hidden)
+        return 2 * (self.dim + self.v_dim) * self.q_heads * (self.q_len * self.flat_tokens - hidden)
 
     def unique_bytes(self, itemsize: int) -> int:
         """Every key and value once, the queries and the output."""
         tokens = sum(sum(tier.tokens) for tier in self.tiers)
-        return 2 * self.dim * itemsize * (tokens * self.kv_heads + self.rows * self.q_heads)
+        both = self.dim + self.v_dim
+        stored = self.dim if self.is_latent else both
+        return itemsize * (stored * tokens * self.kv_heads + both * self.rows * self.q_heads)
 
     def __str__(self) -> str:
         nodes = "-".join(str(len(tier.tokens)) for tier in self.tiers)
@@ -103,7 +115,7 @@ class MergeShape(NamedTuple):
 
 
 def load_workloads(section: str, file: Path = DEFAULT_FILE) -> dict[str, Workload]:
-    """The attention workloads of one section: "cuda", "cpu", "policy" or "host"."""
+    """The attention workloads of one section, such as "cuda" or "latent"."""
     specs = json.loads(file.read_text()).get(section, {})
     return {name: Workload.regular(**spec) for name, spec in specs.items()}
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from ..cell import Cell
 from ..contest import Contest, Entry
-from ..peers import flashinfer, sdpa
-from ..results import ALWAYS, ASSEMBLED, FLAT, OFF, OURS, TORCH, WRAPPER, Row
+from ..peers import flash_attention, flashinfer, sdpa
+from ..results import ALWAYS, ASSEMBLED, FLASH_ASSEMBLED, FLASH_FLAT, FLAT, OFF, OURS, TORCH, WRAPPER, Row
 from ..settings import Settings
 from ..workloads import Workload
 
@@ -24,11 +24,16 @@ def measure(name: str, workload: Workload, settings: Settings) -> Row:
         for share in (OFF, ALWAYS):
             contest.enter(share, partial(_ours, cell, share), cell.error)
 
-    if settings.uses_flashinfer(workload.dim):
+    if settings.uses_flashinfer(workload.dim) and flashinfer.accepts(workload):
         contest.enter(FLAT, partial(flashinfer.flat, cell), cell.error)
-        if workload.is_shared:
+        if workload.is_shared and not workload.is_latent:
             contest.enter(WRAPPER, partial(flashinfer.cascade_wrapper, cell), cell.error)
+        if workload.is_shared:
             contest.enter(ASSEMBLED, partial(flashinfer.assembled_cascade, cell), cell.error)
+    if settings.uses_flash_attention() and flash_attention.accepts(workload):
+        contest.enter(FLASH_FLAT, partial(flash_attention.flat, cell), cell.error)
+        if workload.is_shared:
+            contest.enter(FLASH_ASSEMBLED, partial(flash_attention.assembled_cascade, cell), cell.error)
     if settings.peers and sdpa.accepts(workload, cell.device):
         contest.enter(TORCH, partial(sdpa.attention, cell), cell.error)
     return contest.finish()

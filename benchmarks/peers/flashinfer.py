@@ -9,8 +9,13 @@ import torch
 from ..cell import Cell
 from ..contest import Entry, Run, fastest
 from ..tables import Table
+from ..workloads import Workload
 
 _WORKSPACE_BYTES = 512 << 20
+
+
+def accepts(workload: Workload) -> bool:
+    return workload.is_latent or workload.v_dim == workload.dim
 
 
 def flat(cell: Cell) -> Entry:
@@ -52,7 +57,27 @@ def merge_states(values: list[torch.Tensor], lse: list[torch.Tensor]) -> Entry:
     return Entry(lambda layer: merge(values[layer], lse[layer])[0])
 
 
+class _LatentWrapper:
+    """FlashInfer's MLA wrapper for a decode, called like its others."""
+
+    def __init__(self, cell: Cell, table: Table) -> None:
+        workload, dtype = cell.workload, cell.q.dtype
+        self._widths = [workload.v_dim, workload.dim - workload.v_dim]
+        self._wrapper = _library().mla.BatchMLAPagedAttentionWrapper(_workspace(cell.device), backend="fa3")
+        arrays = (table.row_indptr, table.indptr, table.indices, table.lengths)
+        self._wrapper.plan(
+            *(torch.tensor(array, dtype=torch.int32, device=cell.device) for array in arrays),
+            *(workload.q_heads, *self._widths, workload.page_size, False, workload.dim**-0.5, dtype, dtype),
+        )
+
+    def run(self, q: torch.Tensor, kv: torch.Tensor, return_lse: bool = False) -> Any:
+        parts = (part for whole in (q, kv[:, 0, :, 0]) for part in torch.split(whole, self._widths, -1))
+        return self._wrapper.run(*parts, return_lse=return_lse)
+
+
 def _fastest_wrapper(cell: Cell, table: Table, *, is_leaf: bool, return_lse: bool) -> tuple[Any, str]:
+    if cell.workload.is_latent:
+        return _LatentWrapper(cell, table), "mla"
     library, workspace, dtype = _library(), _workspace(cell.device), cell.q.dtype
     rows, *pages = _table_arguments(table, cell.device)
     shape = _shape_arguments(cell)

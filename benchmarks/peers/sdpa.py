@@ -16,7 +16,7 @@ _CUDA_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH
 
 def accepts(workload: Workload, device: str) -> bool:
     """Dense attention needs equal nodes, and aligns a causal mask to the top left."""
-    if any(len(set(values)) > 1 for tier in workload.tiers for values in tier):
+    if workload.narrower_v or any(len(set(values)) > 1 for tier in workload.tiers for values in tier):
         return False
     if workload.is_shared:
         return device == "cpu" and workload.q_len == 1

@@ -7,6 +7,7 @@ import types
 from xml.etree import ElementTree
 
 import cascadekv
+import cascadekv.flashinfer
 import numpy as np
 import pytest
 import torch
@@ -17,10 +18,10 @@ from benchmarks.ceilings import _matrix_rate, measure_ceilings
 from benchmarks.cell import Cell
 from benchmarks.contest import Contest, Entry, fastest
 from benchmarks.forests import random_forests
-from benchmarks.parts import attention
-from benchmarks.peers import flashinfer
+from benchmarks.parts import attention, forms
+from benchmarks.peers import flash_attention, flashinfer
 from benchmarks.report import markdown
-from benchmarks.results import ASSEMBLED, FLAT, OURS, TORCH, WRAPPER, Ceilings, Results, Row
+from benchmarks.results import ASSEMBLED, FLASH_FLAT, FLAT, OURS, TORCH, WRAPPER, Ceilings, Results, Row
 from benchmarks.settings import Settings
 from benchmarks.tables import build_tables
 from benchmarks.timing import wall_medians
@@ -225,6 +226,66 @@ def test_flashinfer_is_given_the_same_problem(workload, monkeypatch):
     cell = Cell(workload, "float32", "cpu", layers=1)
     for prepare in (flashinfer.flat, flashinfer.cascade_wrapper, flashinfer.assembled_cascade):
         assert cell.error(prepare(cell).run(0)) < 1e-5
+
+
+def _block_attention(q, k, v, blocks, lengths, **options):
+    table = cascadekv.PageTable.from_block_table(blocks, lengths, k.shape[1])
+    state = cascadekv.reference.paged_attention(q, k, v, table, return_lse=True, **options)
+    return [torch.from_numpy(part).float() for part in state]
+
+
+def _flash_attention(q, k, v, most_rows, starts, longest, *, seqused_k, block_table, causal, **_):
+    """FlashAttention's calling convention, with its LSE by head."""
+    assert (most_rows, longest) == (starts.diff().max(), seqused_k.max())
+    out, lse = _block_attention(q, k, v, block_table, seqused_k, q_lens=starts.diff(), causal=causal)
+    return out, lse.T.contiguous()
+
+
+def _flash_mla(q, keys, blocks, lengths, v_dim, schedule):
+    out, lse = _block_attention(q[:, 0], keys, keys[..., :v_dim], blocks, lengths)
+    return out[:, None], lse[..., None]
+
+
+LATENT = Workload.regular([4, 1, 576, 512], TREE["levels"], latent=True)
+UNEQUAL = Workload.regular([4, 2, 48, 32], TREE["levels"])
+
+
+@pytest.mark.parametrize("workload", [UNEVEN, UNEQUAL, LATENT], ids=["append", "unequal", "latent"])
+def test_flash_attention_is_given_the_same_problem(workload, monkeypatch):
+    stand_in = types.SimpleNamespace(
+        get_scheduler_metadata=lambda *_, **__: None,
+        flash_attn_varlen_func=_flash_attention,
+        FlashMLASchedMeta=object,
+        flash_mla_with_kvcache=_flash_mla,
+    )
+    monkeypatch.setattr(flash_attention, "_library", lambda _: stand_in)
+    cell = Cell(workload, "float32", "cpu", layers=1)
+    assert cell.error(cell.runner(cell.plan())(0)) < 1e-5
+    for prepare in (flash_attention.flat, flash_attention.assembled_cascade):
+        assert cell.error(prepare(cell).run(0)) < 1e-5
+
+
+def test_flashinfer_is_given_the_same_latent_problem(monkeypatch):
+    monkeypatch.setattr(flashinfer, "_library", lambda: cascadekv.flashinfer)
+    monkeypatch.setattr(flashinfer, "_workspace", lambda _: torch.empty(0, dtype=torch.uint8))
+    cell = Cell(LATENT, "float16", "cpu", layers=1)
+    for prepare in (flashinfer.flat, flashinfer.assembled_cascade):
+        assert cell.error(prepare(cell).run(0)) < 2e-3
+
+
+@pytest.mark.parametrize("name", forms.FORMS)
+def test_each_form_is_checked_and_timed(name):
+    small = Workload.regular([4, 2, 32], [[1, 160], [4, 1000]])
+    row = forms.measure(
+        name, forms.FORMS[name]._replace(workload=small), Settings("cpu", ("float32",), Ceilings(1e10, 1e11))
+    )
+    assert (row.failures, list(row.times_us), list(row.errors)) == ({}, [OURS], [OURS])
+
+
+def test_the_best_peer_is_the_faster_of_both_libraries():
+    rows = [Row("a", "float16", "", "shared", 5.0, {OURS: 10, FLAT: 30, FLASH_FLAT: 20})]
+    text = markdown(Results("command", "cuda", "card", {}, Ceilings(1e12, 1e14), {"cells": rows}))
+    assert "vs best FI **3.00**; vs best peer **2.00**" in text
 
 
 def test_a_missing_peer_does_not_stop_a_cell(monkeypatch):
