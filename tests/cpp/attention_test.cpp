@@ -189,8 +189,9 @@ TEST_P(Attention, WideAndUnequalHeadsTakeTensorCores) {
     plan.run(placed.q, placed.k, placed.v, result.output());
     EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_vector(DType::float16, v_dim)));
     // Some cards lack the shared memory for wide heads, but none that has the Hopper kernel.
-    if (qk_dim <= 256 || GetParam().family == "hopper")
+    if (qk_dim <= 256 || GetParam().family == "hopper") {
       EXPECT_EQ(plan.describe().variant, "float16/" + variant);
+    }
   }
 }
 

@@ -53,7 +53,8 @@ TEST(BackwardTasks, TheTasksOfATileCoverItsQueriesOnceWithASlotEach) {
 }
 
 TEST(BackwardTasks, SlotsAreAtMostLinearInTheTokens) {
-  EXPECT_EQ(plan_for(prompt_with_completions(8192, 0, 0), 8).slots, 0);
+  // Splitting for balance takes a few slots for each worker, however large the tree.
+  EXPECT_LE(8 * plan_for(prompt_with_completions(2048, 16, 512), 8).slots, 6 * kWorkers);
   EXPECT_EQ(plan_for(prompt_with_completions(100000, 0, 0), 8, 4096).slots, 0);
   const int32_t slots = plan_for(prompt_with_completions(100000, 0, 0), 8).slots;
   EXPECT_GT(slots, 0);  // Its sums are longer than a span.

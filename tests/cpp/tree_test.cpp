@@ -200,8 +200,9 @@ TEST_P(TrainingCases, BothPasses) {
       check_both_passes(tree, given, Stage(device, random, Spacing::aligned), cell().dtype());
   // At dim 256, some cards lack the shared memory, but none that has the Hopper kernel.
   const int widest = GetParam().family == "hopper" ? 256 : 128;
-  if (cell().dtype() != DType::float32 && qk_dim % 8 == 0 && qk_dim <= widest)
+  if (cell().dtype() != DType::float32 && qk_dim % 8 == 0 && qk_dim <= widest) {
     EXPECT_EQ(family, GetParam().family);
+  }
 }
 
 TEST(Tree, KnowsItsPositions) {
