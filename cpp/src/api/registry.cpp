@@ -28,10 +28,8 @@ struct BackendEntry {
   Backend& (*open)(int index);
 };
 
-template <DeviceKind kKind>
-int not_built() {
-  throw DeviceError(text("this build of cascadekv does not include that back end, because ",
-                         kKind == DeviceKind::cuda ? CASCADEKV_WHY_NO_CUDA : CASCADEKV_WHY_NO_VULKAN));
+[[maybe_unused]] int not_built(std::string_view cause) {
+  throw DeviceError(text("this build of cascadekv does not include that back end, because ", cause));
 }
 
 constexpr std::array kBackends{
@@ -40,12 +38,13 @@ constexpr std::array kBackends{
 #ifdef CASCADEKV_WITH_CUDA
     BackendEntry{DeviceKind::cuda, "cuda", cuda::device_count, cuda::current_device, cuda::open},
 #else
-    BackendEntry{DeviceKind::cuda, "cuda", not_built<DeviceKind::cuda>, nullptr, nullptr},
+    BackendEntry{DeviceKind::cuda, "cuda", [] { return not_built(CASCADEKV_WHY_NO_CUDA); }, nullptr, nullptr},
 #endif
 #ifdef CASCADEKV_WITH_VULKAN
     BackendEntry{DeviceKind::vulkan, "vulkan", vulkan::device_count, [] { return 0; }, vulkan::open},
 #else
-    BackendEntry{DeviceKind::vulkan, "vulkan", not_built<DeviceKind::vulkan>, nullptr, nullptr},
+    BackendEntry{DeviceKind::vulkan, "vulkan", [] { return not_built(CASCADEKV_WHY_NO_VULKAN); }, nullptr,
+                 nullptr},
 #endif
 };
 
