@@ -33,6 +33,7 @@ VLLM_RELEASE ?= 0.36.0
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE_SOURCES = $(shell find cpp examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+export CCACHE_BASEDIR ?= $(CURDIR)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 

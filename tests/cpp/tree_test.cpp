@@ -130,8 +130,8 @@ class RandomTrees : public DeviceTest {
   }
 
   /// Returns the family that ran the backward pass.
-  std::string_view check_both_passes(const Tree& tree, const Training& given, Stage stage,
-                                     DType gradient_dtype) {
+  static std::string_view check_both_passes(const Tree& tree, const Training& given, Stage stage,
+                                            DType gradient_dtype) {
     const DType dtype = given.q.dtype;
     const Tensor q = stage.place(given.q);
     const Tensor k = stage.place(given.k);
