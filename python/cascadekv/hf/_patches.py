@@ -35,7 +35,7 @@ def unpatch_forward(module: Any) -> None:
 
 def foreign_forward(module: Any) -> Any:
     """The `forward` that other code has put on the module, or None."""
-    return vars(module).get(_EARLIER if _is_patched(module) else "forward")
+    return earlier_forward(module) if _is_patched(module) else vars(module).get("forward")
 
 
 def earlier_forward(module: Any) -> Any:

@@ -1,10 +1,12 @@
 // The tile shape of the kernel for heads that are wider than those of a family's own tile shapes.
 #pragma once
 
+#include "contract/common.h"
+
 namespace cascadekv::cuda::wide {
 
-inline constexpr int kQkDim = 576;
-inline constexpr int kVDim = 512;
+inline constexpr int kQkDim = kMaxQkDim;
+inline constexpr int kVDim = kMaxVDim;
 inline constexpr int kWarpgroups = 2;  ///< Each has all the rows, and a part of V's channels.
 inline constexpr int kWarpRows = 16;
 inline constexpr int kTileRows = 4 * kWarpRows;

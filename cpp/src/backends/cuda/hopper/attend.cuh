@@ -54,7 +54,7 @@ __global__ __maxnreg__(Traits::kRegistersAtLaunch) void attend_kernel(
     shrink_registers_to<Traits::kGatherRegisters>();
     GatherProducer<Traits>(run, shared, warp % kWarpgroupWarps).run_tasks();
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }
 
 /// Launches the first variant, from kIndex on, that serves the run.
