@@ -54,7 +54,7 @@ class Card(NamedTuple):
 
     def workers(self, family: str) -> int:
         """As the machine model in families.cpp counts them, at dim 128."""
-        ampere_blocks = min(4, max(1, self.shared_bytes // (81 << 10)))
+        ampere_blocks = min(2, max(1, self.shared_bytes // (81 << 10)))
         return self.multiprocessors * {"hopper": 1, "ampere": ampere_blocks, "general": 4}[family]
 
 
@@ -66,8 +66,9 @@ TILES = {
     "kHopperFloat8Thin": Batch("hopper", 32, _FLOAT8),
     "kHopperFloat8Narrow": Batch("hopper", 64, _FLOAT8),
     "kHopperFloat8Wide": Batch("hopper", 128, _FLOAT8),
-    "kAmpereNarrow": Batch("ampere", 16),
-    "kAmpereWide": Batch("ampere", 64),
+    "kAmpereThin": Batch("ampere", 16),
+    "kAmpereNarrow": Batch("ampere", 64),
+    "kAmpereWide": Batch("ampere", 128),
     "kGeneralNarrow": Batch("general", 4),
     "kGeneralWide": Batch("general", 16),
 }

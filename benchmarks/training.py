@@ -5,16 +5,21 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import cascadekv
 import torch
 from cascadekv import hf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from .generation.trial import load
 
 Step = Callable[[], object]
+
+_FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+_REST_SECONDS = 0.05
 
 
 class Groups(NamedTuple):
@@ -66,42 +71,75 @@ SETUPS = {
 
 
 def attention_steps(groups: Groups, heads: tuple[int, int, int], dtype: str, device: str) -> dict[str, Step]:
-    """`copies` repeats the prompt for each sample. `flex` has no backward pass on the CPU."""
+    """`copies` repeats the prompt for each sample. The others are for a GPU: `flex` has a mask of the tree,
+    and `levels` is a call for each level with the merges and gradient sums left out, so a bound.
+    """
     q_heads, kv_heads, dim = heads
+    prompts, prompt_tokens, samples, new_tokens = groups
 
-    def both_passes(attend: Callable[..., Any], shape: Callable[[int], tuple[int, ...]]) -> Step:
+    def both_passes(attend: Callable[..., Any], batch: int, queries: int, keys: int) -> Step:
+        """Its arrays are `[batch, heads, tokens, dim]`, and lie token by token."""
         inputs = [
-            torch.randn(*shape(count), dim, dtype=getattr(torch, dtype), device=device, requires_grad=True)
-            for count in (q_heads, kv_heads, kv_heads)
+            torch.randn(batch, tokens, count, dim, dtype=getattr(torch, dtype), device=device)
+            .transpose(1, 2)
+            .requires_grad_()
+            for tokens, count in ((queries, q_heads), (keys, kv_heads), (keys, kv_heads))
         ]
         upstream = torch.randn_like(inputs[0])
         return lambda: torch.autograd.grad(attend(*inputs), inputs, upstream)
 
-    tree, rows = groups.tree(), groups.prompts * max(1, groups.samples)
+    def ours(*arrays: torch.Tensor) -> Any:
+        q, k, v = (array.squeeze(0).transpose(0, 1) for array in arrays)
+        return cascadekv.tree_attention(q, k, v, tree).transpose(0, 1).unsqueeze(0)
+
+    tree, length = groups.tree(), prompt_tokens + new_tokens
     tokens = len(tree.positions)
     steps = {
-        "cascadekv": both_passes(
-            lambda q, k, v: cascadekv.tree_attention(q, k, v, tree), lambda count: (tokens, count)
-        )
+        "cascadekv": both_passes(ours, 1, tokens, tokens),
+        "copies": both_passes(_sdpa, prompts * max(1, samples), length, length),
     }
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    steps["copies"] = both_passes(
-        lambda q, k, v: sdpa(q, k, v, is_causal=True, enable_gqa=True),
-        lambda count: (rows, count, groups.prompt_tokens + groups.new_tokens),
+    if device == "cpu":
+        return steps
+    levels = [both_passes(_sdpa, prompts, prompt_tokens, prompt_tokens)]
+    if samples:
+        levels += [
+            both_passes(partial(_sdpa, is_causal=False), prompts, samples * new_tokens, prompt_tokens),
+            both_passes(_sdpa, prompts * samples, new_tokens, new_tokens),
+        ]
+    return steps | {
+        "deterministic": partial(_deterministically, steps["cascadekv"]),
+        "flex": both_passes(_flex(tree, device), 1, tokens, tokens),
+        "levels": lambda: [level() for level in levels],
+    }
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool = True) -> torch.Tensor:
+    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+
+
+def _flex(tree: cascadekv.Tree, device: str) -> Callable[..., Any]:
+    """For a tree that lies depth first, in which a key is seen up to the end of its subtree."""
+    lengths, parents = (torch.from_numpy(one).long().to(device) for one in (tree.lengths, tree.parents))
+    ends = lengths.cumsum(0)
+    ends = ends.scatter_reduce(0, parents[parents >= 0], ends[parents >= 0], "amax").repeat_interleave(
+        lengths
     )
-    if device != "cpu":
-        lengths, parents = (torch.from_numpy(one).long().to(device) for one in (tree.lengths, tree.parents))
-        node = torch.repeat_interleave(lengths)
 
-        def sees(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-            return (key <= query) & ((node[key] == node[query]) | (node[key] == parents[node[query]]))
+    def sees(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query < ends[key])
 
-        mask = torch.compile(create_block_mask)(sees, None, None, tokens, tokens, device)
-        flex = torch.compile(flex_attention, dynamic=False)
-        steps["flex"] = both_passes(
-            lambda q, k, v: flex(q, k, v, block_mask=mask, enable_gqa=True), lambda count: (1, count, tokens)
-        )
-    return steps
+    mask = torch.compile(create_block_mask)(sees, None, None, len(ends), len(ends), device)
+    return partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
+
+
+def _deterministically(step: Step) -> object:
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    try:
+        return step()
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def model_steps(model: Any, groups: Groups) -> dict[str, Step]:
@@ -130,14 +168,27 @@ def model_steps(model: Any, groups: Groups) -> dict[str, Step]:
 
 def median_seconds(steps: dict[str, Step], device: str, rounds: int) -> dict[str, float]:
     """The steps take turns, after a round that is not counted."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(1 + rounds):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            step()
-            torch.get_device_module(device).synchronize()
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    seconds = _cpu_seconds if device == "cpu" else _gpu_seconds
+    samples = [{name: seconds(step) for name, step in steps.items()} for _ in range(1 + rounds)]
+    return {name: statistics.median(sample[name] for sample in samples[1:]) for name in steps}
+
+
+def _cpu_seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _gpu_seconds(step: Step) -> float:
+    """After a rest and one more run, so that the card's clock does not depend on the step before."""
+    time.sleep(_REST_SECONDS)
+    start, end = (torch.Event(enable_timing=True) for _ in range(2))
+    step()
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def print_table(title: str, rows: dict[str, dict[str, float]], factor: float) -> None:

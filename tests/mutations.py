@@ -95,15 +95,15 @@ TENSOR_CORE_FAULTS = [
         "s.indices_before(end - 1)",
     ),
     Fault(
-        "the Ampere kernel reads the V buffer that is still loading",
+        "the Ampere kernel reads the tile that is still loading",
         "backends/cuda/ampere/attend.cuh",
-        "shared.v.tiles[buffer]",
-        "shared.v.tiles[buffer ^ 1]",
+        "tiles[free_ == kLoading ? 0 : free_ + 1]",
+        "tiles[free_]",
     ),
     Fault(
-        "both warpgroups of the wide kernel sum the same channels",
-        "backends/cuda/device/wide_heads.cuh",
-        "slice<kOwnChannels>(warpgroup)",
+        "both halves of the Ampere kernel for wide heads sum the same channels",
+        "backends/cuda/ampere/wide_heads.cu",
+        "slice<kOwnChannels>(half)",
         "slice<kOwnChannels>(0)",
     ),
     Fault(
@@ -118,8 +118,26 @@ HOPPER_FAULTS = [
     Fault(
         "the Hopper kernel leaves out the last 16 values",
         "backends/cuda/hopper/consumer.cuh",
-        "v(), key_end - key)",
-        "v(), key_end - key - kSubtileKeys)",
+        "v(), key_end - last_key)",
+        "v(), key_end - last_key - kSubtileKeys)",
+    ),
+    Fault(
+        "the second consumer of wide heads does not rescale its half",
+        "backends/cuda/device/online_softmax.cuh",
+        "move_offset(row, progress.offsets[row], o);",
+        "states_[row].offset = progress.offsets[row];",
+    ),
+    Fault(
+        "the packed heads of a task all take the first one's values",
+        "backends/cuda/hopper/consumer.cuh",
+        "v().from_row(warp() * kWarpKeys)",
+        "v()",
+    ),
+    Fault(
+        "the last step's part of dQ is never added",
+        "backends/cuda/hopper/backward.cu",
+        "    end_step(kNoBlock);",
+        "",
     ),
     Fault(
         "TMA loads K in place of V",

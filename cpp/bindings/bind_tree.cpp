@@ -37,13 +37,14 @@ nb::object call_forward(Any q, Any keys, Any values, const Tree& tree, Any windo
 nb::typed<nb::tuple, nb::any, nb::ellipsis> call_backward(Any q, Any keys, Any values, const Tree& tree,
                                                           Any out, Any lse, Any grad_out, Any grad_lse,
                                                           Any window, Any scale, Any softcap, Any sinks,
-                                                          Any stream) {
+                                                          Any deterministic, Any stream) {
   Context context("tree_attention_backward", "q", q, nb::none(), stream);
   const Tensor k = context.input("k", keys);
   const Tensor v = context.input("v", values);
   const State state{context.input("state.out", out), context.input("state.lse", lse)};
   const Output grad_output{context.input("grad_out", grad_out), context.optional_input("grad_lse", grad_lse)};
-  const TreeOptions options = read_options(context, window, scale, softcap, sinks);
+  TreeOptions options = read_options(context, window, scale, softcap, sinks);
+  options.deterministic = context.flag("deterministic", deterministic);
   const Results grad_q = context.result_like("q", context.anchor());
   const Results grad_k = context.result_like("k", k);
   const Results grad_v = context.result_like("v", v);
@@ -79,7 +80,7 @@ void bind_tree(nb::module_& module) {
   module.def("tree_attention_backward", call_backward, required("q"), required("k"), required("v"), "tree"_a,
              required("out"), required("lse"), required("grad_out"), required("grad_lse"), nb::kw_only(),
              required("window"), required("scale"), required("softcap"), required("sinks"),
-             optional("stream"));
+             required("deterministic"), optional("stream"));
 }
 
 }  // namespace cascadekv::python

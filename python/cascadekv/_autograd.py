@@ -53,7 +53,10 @@ def _backward(
     # Autograd chooses these strides. The gradient of a sum, for one, is a broadcast number.
     grad_out, grad_lse = (one if one.stride(-1) == 1 else one.contiguous() for one in (grad_out, grad_lse))
     tree = planned_tree(nodes.numpy())
-    gradients = _core.tree_attention_backward(q, k, v, tree, out, lse, grad_out, grad_lse, **options)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    gradients = _core.tree_attention_backward(
+        q, k, v, tree, out, lse, grad_out, grad_lse, deterministic=deterministic, **options
+    )
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -182,6 +182,7 @@ def tree_attention_backward(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    deterministic: bool = True,
     stream: StreamLike | None = None,
 ) -> Gradients:
     """Like `cascadekv.tree_attention_backward`. It ignores `state`, and computes its own."""

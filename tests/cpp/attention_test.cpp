@@ -143,8 +143,10 @@ std::pair<std::string, std::string> cuda_kernel_for(const HopperVariant& variant
     const DType kv_dtype = variant.kv_dtype.value_or(heads.dtype);
     return {"general", text(name_of(kv_dtype), dim <= 128 ? "/128x128/all" : "/512x512/all")};
   }
+  const std::string_view ampere =
+      variant.softcap || variant.has_mask || variant.has_alibi || variant.kv_dtype ? "all" : "plain";
   return {family,
-          text(name_of(heads.dtype), '/', dim, 'x', dim, '/', family == "hopper" ? variant.name : "all")};
+          text(name_of(heads.dtype), '/', dim, 'x', dim, '/', family == "hopper" ? variant.name : ampere)};
 }
 
 TEST_P(Attention, ReachesEveryCudaKernel) {
@@ -170,18 +172,24 @@ TEST_P(Attention, ReachesEveryCudaKernel) {
 
 TEST_P(Attention, WideAndUnequalHeadsTakeTensorCores) {
   if (device.kind != DeviceKind::cuda || GetParam().family == "general") GTEST_SKIP() << "it has none";
-  const std::string all = GetParam().family == "hopper" ? "tma+all" : "all";
-  for (const auto& [qk_dim, v_dim, variant] : {std::tuple<int, int, std::string>{192, 128, "256x256/" + all},
-                                               {128, 24, "128x128/" + all},
-                                               {512, 512, "576x512/wide"},
-                                               {576, 512, "576x512/latent"}}) {
+  using Form = std::tuple<int, int, int32_t, std::string, std::string>;
+  for (const auto& [qk_dim, v_dim, page_size, hopper, ampere] : {
+           Form{192, 128, 16, "192x128/tma", "256x256/plain"},
+           {192, 128, 5, "192x128/gather+all", "256x256/plain"},
+           {128, 24, 16, "128x128/tma", "128x128/plain"},
+           {512, 512, 8, "576x512/tma", "576x512/all"},
+           {512, 512, 5, "576x512/gather+all", "576x512/all"},
+           {576, 512, 16, "576x512/latent+tma", "576x512/latent+all"},
+           {576, 512, 1, "576x512/latent+gather+all", "576x512/latent+all"},
+       }) {
+    const std::string& variant = GetParam().family == "hopper" ? hopper : ampere;
     SCOPED_TRACE(variant);
     // The prefix is longer than a span of the carry.
-    Scenario scenario = shared_prefix(8400, {3, 40, 150}, 1, 16, random);
+    Scenario scenario = shared_prefix(16560, {3, 40, 150}, 1, page_size, random);
     scenario.options = {.share = Share::always, .num_splits = 1};
-    Problem problem = Problem::normal(scenario, {24, 1, qk_dim, DType::float16, v_dim}, random);
+    Problem problem = Problem::normal(scenario, {12, 1, qk_dim, DType::float16, v_dim}, random);
     Problem placed = problem.on(device);
-    if (variant.ends_with("latent")) {
+    if (variant.find("latent") != std::string::npos) {
       for (Problem* each : {&problem, &placed}) static_cast<Tensor&>(each->v) = each->k.slice(3, 0, v_dim);
     }
     const Result result = placed.blank_result();
@@ -191,6 +199,30 @@ TEST_P(Attention, WideAndUnequalHeadsTakeTensorCores) {
     // Some cards lack the shared memory for wide heads, but none that has the Hopper kernel.
     if (qk_dim <= 256 || GetParam().family == "hopper") {
       EXPECT_EQ(plan.describe().variant, "float16/" + variant);
+    }
+  }
+}
+
+/// On Hopper, one task takes several heads of such a leaf.
+TEST_P(Attention, ManyShortLeaves) {
+  if (device.kind != DeviceKind::cuda) GTEST_SKIP() << "it has no path of their own";
+  std::vector<int32_t> leaves(90);
+  for (int32_t& length : leaves) length = random.between(2, 66);
+  for (const int64_t dim : {64, 128, 256}) {
+    for (const HopperVariant& variant : kHopperVariants) {
+      SCOPED_TRACE(text("dim ", dim, ", ", variant.name));
+      Scenario scenario = shared_prefix(80, leaves, random.pick({1, 2}), variant.page_size, random);
+      scenario.options = {.causal = true, .share = Share::always, .kv_dtype = variant.kv_dtype};
+      if (variant.has_capacity) scenario.options.capacity = Capacity{100, 200, 2000};
+      if (random.chance(0.3)) scenario.options.window = 45;
+      const DType dtype = random.pick({DType::float16, DType::bfloat16});
+      Problem problem = Problem::normal(scenario, {random.pick({6, 18, 42}), 6, dim, dtype}, random);
+      problem.options.softcap = variant.softcap;
+      const Problem placed = problem.on(device);
+      const Result result = placed.blank_result();
+      Plan(scenario.batch(), problem.heads, device, scenario.options)
+          .run(placed.q, placed.k, placed.v, result.output(), placed.run_options());
+      EXPECT_TRUE(matches(result, problem.oracle(), Bound::per_element(dtype)));
     }
   }
 }

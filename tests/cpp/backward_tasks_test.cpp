@@ -14,7 +14,7 @@ namespace {
 using cuda::KeyTask;
 using Integers = std::vector<int32_t>;
 
-constexpr cuda::BackwardShape kShape{128, 2, 64};
+constexpr cuda::BackwardShape kShape{128, 128, 64, 128};
 constexpr int32_t kWorkers = 132;
 
 std::vector<TreeToken> prompt_with_completions(int32_t prompt, int32_t count, int32_t completion) {
@@ -36,7 +36,7 @@ TEST(BackwardTasks, TheTasksOfATileCoverItsQueriesOnceWithASlotEach) {
   EXPECT_GT(planned.tasks.size(), kWorkers);
   std::map<int32_t, std::map<int32_t, KeyTask>> by_tile;
   for (const KeyTask& task : planned.tasks) by_tile[task.first_key][task.query_begin] = task;
-  ASSERT_EQ(by_tile.size(), ceil_div<size_t>(tokens.size(), kShape.rows()));
+  ASSERT_EQ(by_tile.size(), ceil_div<size_t>(tokens.size(), kShape.rows));
   for (const auto& [first_key, tasks] : by_tile) {
     const auto sum = std::ranges::find(planned.sums, first_key, &cuda::KeySum::first_key);
     const bool has_slots = sum != planned.sums.end();
@@ -47,7 +47,7 @@ TEST(BackwardTasks, TheTasksOfATileCoverItsQueriesOnceWithASlotEach) {
       EXPECT_EQ(std::pair(begin, task.slot), std::pair(query, slot++));
       query = task.query_end;
     }
-    const auto end = static_cast<int32_t>(std::min<size_t>(first_key + kShape.rows(), tokens.size()));
+    const auto end = static_cast<int32_t>(std::min<size_t>(first_key + kShape.rows, tokens.size()));
     EXPECT_EQ(query, TreeTile(tokens.data(), first_key, end, kMaxCount).subtree_end);
   }
 }
@@ -58,7 +58,7 @@ TEST(BackwardTasks, SlotsAreAtMostLinearInTheTokens) {
   EXPECT_EQ(plan_for(prompt_with_completions(100000, 0, 0), 8, 4096).slots, 0);
   const int32_t slots = plan_for(prompt_with_completions(100000, 0, 0), 8).slots;
   EXPECT_GT(slots, 0);  // Its sums are longer than a span.
-  EXPECT_LE(slots, 100000 / kShape.rows());
+  EXPECT_LE(slots, 100000 / kShape.rows);
 }
 
 TEST(BackwardTasks, AChainEndsWhereALaterChildBegins) {

@@ -35,7 +35,10 @@ std::vector<Machine> machines() {
                         .key_alignment = key_alignment,
                         .bytes_per_ns = bytes_per_ns,
                         .partial_bytes_per_ns = partial_bytes_per_ns,
-                        .merge_start = merge_start};
+                        .merge_start = merge_start,
+                        .interleaves = true,
+                        .short_item_rows = 16,
+                        .short_item_keys = key_step / 2};
   };
   return {{"one_worker", model({{4, 10, 50}}, 1, 1, 1, 10, 10, 100)},
           {"multicore", model({{4, 12, 100, true}, {96, 200, 900}}, 16, 32, 1, 60, 30, 2000)},
@@ -390,6 +393,27 @@ TEST(PlannerStages, ATableBecomesAForestAndThenASchedule) {
   }
   EXPECT_EQ(items,
             (std::vector<Integers>{{7, 32, 0, 0, 1, 2, 2, 4}, {5, 28, 0, 1}, {5, 18, 1, 3}, {8, 8, 2, 5}}));
+}
+
+/// A compute-bound prefix under memory-bound leaves, on 8 workers.
+TEST(PlannerOrder, SpreadsBothKindsOfWorkAndLeavesShortItemsLast) {
+  Random random("order");
+  Integers suffixes(200, 256);
+  suffixes.resize(256, 16);
+  const Scenario scenario = shared_prefix(1024, suffixes, 1, 16, random);
+  const MachineModel machine{.tiles = {{16, 7, 400}, {128, 13, 3000}},
+                             .workers = 8,
+                             .key_step = 128,
+                             .bytes_per_ns = 200,
+                             .partial_bytes_per_ns = 200,
+                             .interleaves = true,
+                             .short_item_rows = 16,
+                             .short_item_keys = 64};
+  const Schedule schedule = make_plan(scenario.batch(), {.share = Share::always}, kHeads, machine).schedule;
+  EXPECT_EQ(schedule.short_items, 56);
+  const auto is_wide = [](const WorkItem& item) { return item.queries > 1; };
+  EXPECT_TRUE(is_wide(schedule.items.front()));
+  EXPECT_TRUE(std::ranges::any_of(std::span(schedule.items).subspan(100), is_wide));
 }
 
 /// Two requests in pages of 16, as a table or as one explicit level, for a test to spoil.

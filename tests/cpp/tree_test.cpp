@@ -122,10 +122,11 @@ class RandomTrees : public DeviceTest {
 
   Training draw_training(const Integers& previous) {
     const DType dtype = random.pick({DType::float16, DType::bfloat16, DType::float32});
-    const int qk_dim = random.pick({7, 64, 136});
+    const int qk_dim = random.pick({7, 64, 96, 128, 136});
     Training training = draw_arrays(previous, dtype, qk_dim, random.pick({qk_dim, qk_dim, 40}));
     if (random.chance(0.3)) training.options.window = random.between(3, 60);
     if (random.chance(0.3)) training.options.softcap = random.uniform(1, 5);
+    training.options.deterministic = random.chance(0.3);
     return training;
   }
 
@@ -176,10 +177,13 @@ TEST_P(RandomTrees, ALongPromptWithSmallGradients) {
   std::iota(previous.begin(), previous.end(), -1);
   for (const int32_t later : {1, 2}) previous[kPrompt + later * kCompletion] = kPrompt - 1;
   const Tree tree(Integers{kPrompt, kCompletion, kCompletion, kCompletion}, Integers{-1, 0, 0, 0});
-  Training given = draw_arrays(previous, DType::float16, 32, 32);
+  Training given = draw_arrays(previous, DType::float16, device.kind == DeviceKind::cuda ? 72 : 32, 32);
   Values small = values_of(given.grad_out);
   for (double& value : small) value *= 1e-5;
   given.grad_out = array_of(small, shape_of(given.grad_out), DType::float16);
+  check_both_passes(tree, given, Stage(device, random, Spacing::aligned), DType::float32);
+  if (device.kind != DeviceKind::cuda) return;
+  given.options = {.window = 300, .deterministic = false};
   check_both_passes(tree, given, Stage(device, random, Spacing::aligned), DType::float32);
 }
 
@@ -196,6 +200,7 @@ TEST_P(TrainingCases, BothPasses) {
     given.options.window = 40;
     given.options.softcap = 3;
   }
+  given.options.deterministic = random.chance(0.5);
   const std::string_view family =
       check_both_passes(tree, given, Stage(device, random, Spacing::aligned), cell().dtype());
   // At dim 256, some cards lack the shared memory, but none that has the Hopper kernel.

@@ -35,6 +35,8 @@ struct TreeOptions {
   std::optional<double> softcap{};
   std::optional<Tensor> sinks{};
   Allocator* allocator = nullptr;
+  /// Without it, Hopper's backward pass is faster, and the last bits of dQ vary from run to run.
+  bool deterministic = true;
 };
 
 /// q, k and v are [tokens, heads, dim], of one dtype.
@@ -51,8 +53,8 @@ struct Gradients {
 };
 
 /// Writes the gradients of a loss whose gradient in tree_attention's output, and optionally in its LSE, is
-/// `grad_output`. `state` is that call's result, and the options are its own. The bits repeat from run to
-/// run. Vulkan has no backward pass, and a CUDA graph cannot capture one.
+/// `grad_output`. `state` is that call's result, and the options are its own.
+/// Vulkan has no backward pass, and a CUDA graph cannot capture one.
 KernelChoice tree_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tree& tree,
                                      const State& state, const Output& grad_output,
                                      const Gradients& gradients, const TreeOptions& options = {},

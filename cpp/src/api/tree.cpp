@@ -155,6 +155,7 @@ KernelChoice tree_attention_backward(const Tensor& q, const Tensor& k, const Ten
       .window = static_cast<int32_t>(std::min<int64_t>(options.window.value_or(kMaxCount), kMaxCount)),
       .scale = scale_of(options.scale, heads.qk_dim),
       .softcap = static_cast<float>(options.softcap.value_or(0)),
+      .is_deterministic = options.deterministic,
       .q = rows_view(q),
       .k = rows_view(k),
       .v = rows_view(v),

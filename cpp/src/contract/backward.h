@@ -4,7 +4,8 @@
 //   dQ += dS K                   dK += dS Q                   dV += P dO
 //
 // A task owns a tile of keys for dK and dV, or a tile of queries for dQ, and streams the other side past it.
-// So nothing is written twice, and the bits do not depend on the order of tasks.
+// So nothing is written twice, and the bits do not depend on the order of tasks. Unless the pass is
+// deterministic, a back end may instead let the tasks of keys add to dQ, in any order.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +27,7 @@ struct BackwardArguments {
   int32_t window = kMaxCount;
   float scale = 1;
   float softcap = 0;  ///< 0: none.
+  bool is_deterministic = true;
   RowsView q;
   RowsView k;
   RowsView v;

@@ -34,6 +34,13 @@ struct MachineModel {
   int32_t pieces_per_worker = 4;  ///< Split-KV cuts one worker's share of the work into at most this many.
   /// The most keys that a kernel can accumulate within the accuracy bound. No work item has more.
   int32_t max_item_keys = kMaxCount;
+  /// Whether to mix memory-bound items among the compute-bound ones, and not leave them to the end.
+  bool interleaves = false;
+  /// The fraction by which pages of one token slow a kernel down. By default they are a last resort.
+  double token_page_slowdown = 1e9;
+  /// A kernel can run several head slices of an item at once, if it has no more rows and keys than these.
+  int32_t short_item_rows = 0;
+  int32_t short_item_keys = 0;
   /// A batch-invariant plan stacks requests of up to `invariant_request_rows` rows into tiles of up to
   /// `invariant_tile_rows`. The kernels must give such a row the same bits in any of those tiles.
   int32_t invariant_request_rows = 0;

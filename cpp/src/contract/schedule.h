@@ -128,12 +128,14 @@ struct ScheduleSize {
 };
 
 struct Schedule {
-  std::vector<WorkItem> items;  ///< The most costly first.
+  std::vector<WorkItem> items;  ///< In the order in which they should start.
   std::vector<TileQuery> queries;
   std::vector<int32_t> pages;
   std::vector<MergeRow> merges;
   int32_t page_size = 1;
   int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with LSE [slots, q_heads].
+  /// The last items, which are within the machine's limits for short ones. Each is a band of its own.
+  int32_t short_items = 0;
   HeadSlicing slicing;
 
   [[nodiscard]] ScheduleSize size() const {

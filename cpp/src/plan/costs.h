@@ -18,6 +18,12 @@ class Costs {
     return machine_.tile_for(queries * slicing_.width);
   }
 
+  /// See MachineModel. A batch-invariant row must take the same kernel in any tile.
+  [[nodiscard]] bool is_short(int32_t queries, int32_t keys) const {
+    return queries * slicing_.width <= machine_.short_item_rows && keys <= machine_.short_item_keys &&
+           slicing_.count > 1 && !heads_.is_invariant;
+  }
+
   /// The most kernel steps in one work item: the machine's limit on keys, in whole steps.
   [[nodiscard]] int32_t max_item_steps() const {
     return std::max(1, machine_.max_item_keys / machine_.key_step);

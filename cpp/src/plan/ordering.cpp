@@ -1,12 +1,21 @@
 #include "plan/ordering.h"
 
+#include <functional>
 #include <tuple>
+#include <utility>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
 namespace cascadekv::planner {
 namespace {
+
+/// Short items are set apart only if their tasks are more than this many for each worker.
+constexpr int32_t kFewestShortWaves = 2;
+/// A band of this many fetches its keys rarely enough.
+constexpr int32_t kFewestBandItems = 4;
+/// A task starts early enough to take this many times its predicted time.
+constexpr double kSlackMargin = 1.25;
 
 /// Gives consecutive slots to each row that several items compute. They are in order of position, so the
 /// merge gives the same bits whichever item finishes first.
@@ -41,44 +50,122 @@ void assign_slots(Schedule& schedule, const std::vector<Tile>& tiles, const std:
   });
 }
 
-/// Puts the most costly items first. Those of equal cost that start at the same key form a band.
-void order_items(Schedule& schedule, const std::vector<Tile>& tiles, const std::vector<Piece>& pieces) {
-  if (std::ssize(pieces) > kMaxCount / schedule.slicing.count) {
-    throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " tasks"));
-  }
-  using Band = std::tuple<double, int32_t, int32_t>;  // -cost, and the page id and slot of the first key.
-  std::vector<std::pair<Band, int32_t>> order;
-  order.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
-    const int32_t page = schedule.pages[tiles[piece.tile].first_page + piece.keys.begin / schedule.page_size];
-    order.emplace_back(Band{-piece.cost, page, piece.keys.begin % schedule.page_size},
-                       static_cast<int32_t>(order.size()));
-  }
-  std::ranges::sort(order);
+/// Pieces that read the same keys at the same cost.
+struct Band {
+  Interval members;  // Of the pieces in their sorted order.
+  double cost;
+  bool is_memory_bound;
+  double start = 0;
 
-  schedule.items.reserve(order.size());
-  for (int32_t begin = 0, end = 0; begin < std::ssize(order); begin = end) {
-    while (end < std::ssize(order) && order[end].first == order[begin].first) ++end;
-    for (int32_t index = begin; index < end; ++index) {
-      const Piece& piece = pieces[order[index].second];
-      const Tile& tile = tiles[piece.tile];
-      schedule.items.push_back({tile.queries.begin, tile.queries.size(), tile.first_page, piece.keys.begin,
-                                piece.keys.end, piece.split, begin, end - begin});
+  [[nodiscard]] double work() const { return cost * members.size(); }
+};
+
+class ItemOrder {
+ public:
+  ItemOrder(Schedule& schedule, const std::vector<Tile>& tiles, const std::vector<Piece>& pieces,
+            const Costs& costs)
+      : schedule_(schedule), tiles_(tiles), pieces_(pieces), costs_(costs) {}
+
+  /// The most costly items come first, so that the cheap ones fill the gaps at the end.
+  void add_items() {
+    if (std::ssize(pieces_) > kMaxCount / schedule_.slicing.count) {
+      throw ValueError(text("the batch needs more than the limit of ", kMaxCount, " tasks"));
     }
+    const auto is_short = [&](const Piece& piece) {
+      return costs_.is_short(tiles_[piece.tile].queries.size(), piece.keys.size());
+    };
+    // A few are quicker with a worker for each head.
+    const bool has_many_short = std::ranges::count_if(pieces_, is_short) * schedule_.slicing.count >
+                                kFewestShortWaves * costs_.machine().workers;
+    std::vector<const Piece*> short_pieces;
+    order_.reserve(pieces_.size());
+    for (const Piece& piece : pieces_) {
+      if (has_many_short && is_short(piece)) {
+        short_pieces.push_back(&piece);
+        continue;
+      }
+      const auto [entry, slot] = divide(piece.keys.begin, schedule_.page_size);
+      order_.emplace_back(Key{-piece.cost, schedule_.pages[tiles_[piece.tile].first_page + entry], slot},
+                          &piece);
+    }
+    std::ranges::sort(order_);
+
+    schedule_.items.reserve(pieces_.size());
+    for (const Band& band : ordered_bands()) {
+      const int32_t begin = schedule_.size().items;
+      for (int32_t index = band.members.begin; index < band.members.end; ++index) {
+        add_item(*order_[index].second, begin, band.members.size());
+      }
+    }
+    for (const Piece* piece : short_pieces) add_item(*piece, schedule_.size().items, 1);
+    schedule_.short_items = static_cast<int32_t>(short_pieces.size());
   }
-}
+
+ private:
+  using Key = std::tuple<double, int32_t, int32_t>;  // -cost, and the page id and slot of the first key.
+
+  [[nodiscard]] std::vector<Band> ordered_bands() const {
+    const auto is_memory_bound = [](const auto& entry) { return entry.second->is_memory_bound; };
+    const bool is_mixed = costs_.machine().interleaves && std::ranges::any_of(order_, is_memory_bound) &&
+                          !std::ranges::all_of(order_, is_memory_bound);
+    // A band runs as one, so a long one would leave no room for the other kind.
+    const int32_t most =
+        is_mixed ? std::max(kFewestBandItems, costs_.machine().workers / 2 / schedule_.slicing.count)
+                 : kMaxCount;
+    std::vector<Band> bands;
+    for (int32_t begin = 0, end = 0; begin < std::ssize(order_); begin = end) {
+      while (end < std::ssize(order_) && end - begin < most && order_[end].first == order_[begin].first)
+        ++end;
+      bands.push_back({{begin, end}, order_[begin].second->cost, order_[begin].second->is_memory_bound});
+    }
+    if (is_mixed) interleave(bands);
+    return bands;
+  }
+
+  /// Spreads both kinds of work over the whole run, so that the time of the memory-bound kind hides behind
+  /// that of the compute-bound kind.
+  void interleave(std::vector<Band>& bands) const {
+    double work = 0;
+    for (const Band& band : bands) work += band.work();
+    const double run_time = work * schedule_.slicing.count / costs_.machine().workers;
+    const auto spread = [&](std::span<Band> kind) {
+      double before = 0;
+      for (Band& band : kind) band.start = std::exchange(before, before + band.work());
+      const double last = std::max(kind.back().start, 1.0);
+      for (Band& band : kind) band.start *= std::max(0.0, run_time - kSlackMargin * band.cost) / last;
+    };
+    const auto memory_bound = std::ranges::stable_partition(bands, std::not_fn(&Band::is_memory_bound));
+    if (memory_bound.empty() || memory_bound.size() == bands.size()) return;
+    spread({bands.begin(), memory_bound.begin()});
+    spread(memory_bound);
+    std::ranges::inplace_merge(bands, memory_bound.begin(), {},
+                               [](const Band& band) { return std::pair(band.start, -band.cost); });
+  }
+
+  void add_item(const Piece& piece, int32_t band_begin, int32_t band_size) {
+    const Tile& tile = tiles_[piece.tile];
+    schedule_.items.push_back({tile.queries.begin, tile.queries.size(), tile.first_page, piece.keys.begin,
+                               piece.keys.end, piece.split, band_begin, band_size});
+  }
+
+  Schedule& schedule_;
+  const std::vector<Tile>& tiles_;
+  const std::vector<Piece>& pieces_;
+  const Costs& costs_;
+  std::vector<std::pair<Key, const Piece*>> order_;
+};
 
 }  // namespace
 
 Schedule make_schedule(Tiling tiling, const std::vector<Piece>& pieces, const Requests& requests,
-                       const HeadSlicing& slicing) {
+                       const Costs& costs) {
   Schedule schedule;
   schedule.queries = std::move(tiling.queries);
   schedule.pages = std::move(tiling.pages);
   schedule.page_size = requests.page_size;
-  schedule.slicing = slicing;
+  schedule.slicing = costs.slicing();
   assign_slots(schedule, tiling.tiles, pieces, requests.rows);
-  order_items(schedule, tiling.tiles, pieces);
+  ItemOrder(schedule, tiling.tiles, pieces, costs).add_items();
   return schedule;
 }
 

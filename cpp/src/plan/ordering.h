@@ -7,6 +7,6 @@ namespace cascadekv::planner {
 
 /// Throws ValueError if the schedule would pass kMaxCount tasks or partial states.
 Schedule make_schedule(Tiling tiling, const std::vector<Piece>& pieces, const Requests& requests,
-                       const HeadSlicing& slicing);
+                       const Costs& costs);
 
 }  // namespace cascadekv::planner

@@ -65,8 +65,7 @@ Planned schedule_forest(const Forest& forest, Share share, std::optional<int64_t
   for (const Request& request : requests.list) {
     description.bytes_read_unshared += (request.length - request.first_key) * token_bytes;
   }
-  planned.schedule =
-      make_schedule(std::move(chosen.tiling), chosen.splitting.pieces, requests, costs.slicing());
+  planned.schedule = make_schedule(std::move(chosen.tiling), chosen.splitting.pieces, requests, costs);
   description.work_items = std::ssize(planned.schedule.items);
   description.partial_states = planned.schedule.slots;
   return planned;

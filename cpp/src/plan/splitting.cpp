@@ -27,6 +27,7 @@ struct TileCost {
   double fetch_step;       // Memory time, with an even share of the bandwidth.
   double tail_factor = 1;  // Multiplies per_step at the tail of a run, when the other workers are idle.
   int32_t count = 1;       // How many equal tiles this stands for.
+  bool is_memory_bound = fetch_step > per_step;
 
   [[nodiscard]] double cost(int32_t piece_steps) const { return per_task + per_step * piece_steps; }
   [[nodiscard]] double all_tasks() const { return static_cast<double>(tasks) * count; }
@@ -273,6 +274,7 @@ Splitting split_tiles(const Tiling& tiling, int32_t rows, const Costs& costs,
   }
   for (Piece& piece : splitting.pieces) {
     piece.cost = tile_costs[piece.tile].cost(ceil_div(piece.keys.size(), machine.key_step));
+    piece.is_memory_bound = tile_costs[piece.tile].is_memory_bound;
   }
   return splitting;
 }

@@ -19,6 +19,7 @@ struct Piece {
   int32_t split;  ///< Its index among the tile's pieces.
   Interval keys;
   double cost;  ///< Of one of its tasks.
+  bool is_memory_bound = false;
 };
 
 struct Splitting {

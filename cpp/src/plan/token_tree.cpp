@@ -81,13 +81,30 @@ std::vector<TreeToken> TokenTree::depth_first_tokens() const {
 Planned TokenTree::plan(std::optional<int64_t> window, const Heads& heads,
                         const MachineModel& machine) const {
   const PlanOptions options{.causal = true, .window = window};
-  double states = 0;
-  for (const Branch& branch : branches_)
-    states += static_cast<double>(branch.depth) * branch.positions.size();
-  Planned planned = states <= kMaxStatesPerRow * tokens_ ? plan_by_branches(options, heads, machine)
-                                                         : plan_by_sequences(options, heads, machine);
+  Planned planned = prefers_branches(window.value_or(kMaxCount), Costs(machine, heads))
+                        ? plan_by_branches(options, heads, machine)
+                        : plan_by_sequences(options, heads, machine);
   planned.demands.unpaged_tokens = tokens_;
   return planned;
+}
+
+bool TokenTree::prefers_branches(int64_t window, const Costs& costs) const {
+  constexpr double kTimePerEntry = 0.1;  // Of listing a sequence on the host, spread over a model's layers.
+  double states = 0;
+  double partials = 0;
+  double visible_pairs = 0;
+  double entries = 0;
+  for (const auto& [parent, first_row, positions, depth] : branches_) {
+    const double count = positions.size();
+    states += count * depth;
+    partials += depth > 1 ? count * depth : 0;
+    visible_pairs += count * std::min(positions.begin + count / 2, static_cast<double>(window));
+    entries += positions.end;
+  }
+  const MachineModel& machine = costs.machine();
+  const double time = visible_pairs * costs.per_key(costs.queries_per_tile()) / costs.queries_per_tile();
+  const double time_of_table = machine.token_page_slowdown * time + kTimePerEntry * entries * machine.workers;
+  return states <= kMaxStatesPerRow * tokens_ && partials * costs.per_partial() <= time_of_table;
 }
 
 /// Each branch is a request, and a node of the forest whose keys are one range of rows. That reads fastest,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "contract/backward.h"
+#include "plan/costs.h"
 #include "plan/planner.h"
 
 namespace cascadekv::planner {
@@ -32,6 +33,7 @@ class TokenTree {
   /// For each branch, its subtree's range in depth-first order, where a branch counts as size(branch).
   template <typename Size>
   [[nodiscard]] std::vector<Interval> subtrees(Size size) const;
+  [[nodiscard]] bool prefers_branches(int64_t window, const Costs& costs) const;
   [[nodiscard]] Planned plan_by_branches(const PlanOptions& options, const Heads& heads,
                                          const MachineModel& machine) const;
   [[nodiscard]] Planned plan_by_sequences(const PlanOptions& options, const Heads& heads,

@@ -52,6 +52,7 @@ def tree_attention_backward(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    deterministic: bool = True,
     stream: StreamLike | None = None,
 ) -> Gradients:
     """The backward pass of `tree_attention`, for arrays without autograd. It runs on the CPU and CUDA.
@@ -59,6 +60,7 @@ def tree_attention_backward(
     Args:
         state: What `tree_attention` returned for the same arguments, with `return_lse=True`.
         grad_out, grad_lse: The gradient of the loss in `state.out`, and in `state.lse` if it depends on that.
+        deterministic: Without it, Hopper is faster, and the last bits of the gradient in `q` vary.
     """
     call = "tree_attention_backward"
     _check_tree(call, tree)
@@ -66,7 +68,9 @@ def tree_attention_backward(
         raise TypeError(f"{call}: state is a {type(state).__name__}, expected a State(out, lse)")
     options = {"window": window, "scale": scale, "softcap": softcap, "sinks": sinks, "stream": stream}
     return Gradients(
-        *_core.tree_attention_backward(q, k, v, tree._core, *state, grad_out, grad_lse, **options)
+        *_core.tree_attention_backward(
+            q, k, v, tree._core, *state, grad_out, grad_lse, deterministic=deterministic, **options
+        )
     )
 
 

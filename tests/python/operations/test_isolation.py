@@ -66,6 +66,16 @@ def test_a_key_past_the_end_of_a_request_in_a_shared_page(data):
     check_isolated(step, lambda: step.v[last_page, 9].fill_(math.inf), [0, 2])
 
 
+def test_one_head_of_one_among_many_short_leaves(data):
+    """On Hopper, the heads of such a leaf share a task."""
+    step = steps.forest(data, [[request] for request in range(100)], [9] * 100, heads=(16, 8))
+    before = step.run()
+    step.expect().check(before)
+    step.v[int(step.table.indices[7]), 3, 5] = math.inf
+    spoiled = ~step.run().out.isfinite().all(-1)
+    assert spoiled.nonzero().tolist() == [[7, 10], [7, 11]]
+
+
 def test_requests_that_differ_and_then_agree_again(data):
     paths = [[*range(20)], [*range(8), 20, *range(9, 20)], [*range(20)]]
     step = steps.forest(data, paths, [320, 318, 315], window=300)

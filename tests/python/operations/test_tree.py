@@ -118,6 +118,23 @@ def test_gradients_repeat_on_any_number_of_threads(data):
 
 
 @pytest.mark.default_kernels
+@pytest.mark.parametrize("dim", [64, 128])
+def test_gradients_repeat_under_deterministic_algorithms(data, dim):
+    tree = trees.group(1500, [150, 20, 260])
+    arrays = trees.inputs(data, tree, dims=(dim, dim), dtype="bfloat16")
+    out = ck.tree_attention(*arrays, tree)
+    upstream = data.normal(*out.shape, dtype="bfloat16")
+    usual = torch.autograd.grad(out, arrays, upstream, retain_graph=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        results = [torch.autograd.grad(out, arrays, upstream, retain_graph=True) for _ in range(5)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(same_bits(results[0], result) for result in results[1:])
+    trees.check_gradients(usual, [one.double().cpu().numpy() for one in results[0]], torch.bfloat16)
+
+
+@pytest.mark.default_kernels
 def test_no_tokens(data):
     tree, sinks = ck.Tree([], []), data.normal(4, dtype="float32").requires_grad_()
     ck.tree_attention(*trees.inputs(data, tree), tree, sinks=sinks).sum().backward()

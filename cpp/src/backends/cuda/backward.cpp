@@ -10,6 +10,8 @@
 namespace cascadekv::cuda {
 namespace {
 
+constexpr size_t kAlignment = 256;
+
 /// The tasks for one window and shape of heads, in one block with all else that their kernels read.
 struct Tables {
   std::shared_ptr<Block> block;
@@ -29,8 +31,13 @@ class CudaBackward final : public BackwardExecutor {
     const BackwardChoice choice = choose_backward(card_, arguments);
     const Tables& tables = tables_for(scope, arguments, choice, native(stream));
 
-    const size_t slots_at = sizeof(GradientBounds) + sizeof(QueryRecord) * tokens_.size() * heads.q_heads;
-    const size_t slot_bytes = sizeof(float) * heads.kv_heads * 2 * choice.shape.rows() * choice.shape.dim;
+    // The workspace has the bounds, the sums of dQ, the records and the slots. The first two start as zeros.
+    const BackwardShape& shape = choice.shape;
+    const size_t summed_queries = choice.adds_grad_q ? round_up<size_t>(tokens_.size(), shape.query_step) : 0;
+    const size_t records_at = kAlignment + sizeof(float) * summed_queries * heads.q_heads * shape.dim;
+    const size_t slots_at =
+        records_at + round_up(sizeof(QueryRecord) * tokens_.size() * heads.q_heads, kAlignment);
+    const size_t slot_bytes = sizeof(float) * heads.kv_heads * 2 * shape.rows * shape.dim;
     const std::shared_ptr<void> workspace =
         (allocator != nullptr ? *allocator : memory_.pool())
             .allocate(slots_at + slot_bytes * tables.slots, {DeviceKind::cuda, card_.index}, stream);
@@ -38,12 +45,13 @@ class CudaBackward final : public BackwardExecutor {
 
     BackwardRun run = tables.run;
     run.arguments = arguments;
-    run.records = reinterpret_cast<QueryRecord*>(bytes + sizeof(GradientBounds));
+    run.records = reinterpret_cast<QueryRecord*>(bytes + records_at);
     run.slots = reinterpret_cast<float*>(bytes + slots_at);
+    if (choice.adds_grad_q) run.grad_q_sums = reinterpret_cast<float*>(bytes + kAlignment);
     if (choice.family != Family::general && heads.dtype == DType::float16) {
       run.bounds = reinterpret_cast<GradientBounds*>(bytes);
-      check(cudaMemsetAsync(bytes, 0, sizeof(GradientBounds), native(stream)), "clear a workspace");
     }
+    check(cudaMemsetAsync(bytes, 0, records_at, native(stream)), "clear a workspace");
     tables.block->use(scope, native(stream), [&] { backward(choice, run, {card_, native(stream)}); });
     return {name_of(choice.family), {}, choice.fallback_cause};
   }
@@ -57,7 +65,7 @@ class CudaBackward final : public BackwardExecutor {
 
     KeyTasks planned;
     if (choice.family != Family::general) {
-      const int32_t workers = card_.multiprocessors * 2 / choice.shape.warpgroups;  // As registers allow.
+      const int32_t workers = card_.multiprocessors * (choice.family == Family::ampere ? 2 : 1);
       planned = plan_key_tasks(tokens_, arguments.window, heads, choice.shape, workers);
     }
     const std::vector<int32_t> begins = chain_begins(tokens_);

@@ -1,4 +1,4 @@
-// The tasks of the tensor-core backward pass for dK and dV. Each is run for every KV head.
+// The tasks of the tensor-core backward pass for dK and dV.
 //
 // A tile of keys has one task, unless so many queries see it that its block would finish long after the rest.
 // Its queries are then split among several, whose float32 sums a second kernel adds in a fixed order.
@@ -15,27 +15,27 @@ namespace cascadekv::cuda {
 /// slot after this many rows, when they have lost at most 2^-12.
 inline constexpr int32_t kBackwardSpanRows = 65536;
 
+/// The queries, and the channels, of a block of BackwardRun::grad_q_sums.
+inline constexpr int kGradQBlock = 64;
+
 struct BackwardShape {
   int dim;         ///< Both head dims are padded to it.
-  int warpgroups;  ///< Each owns 64 rows.
-  int columns;     ///< The rows of the other side in one step.
+  int rows;        ///< The keys or the queries that a block owns.
+  int query_step;  ///< The queries in one step of a block that owns keys. It divides `rows`.
+  int key_step;    ///< The keys in one step of a block that owns queries.
 
-  [[nodiscard]] constexpr int rows() const { return 64 * warpgroups; }
   /// dK and dV of a wider head do not fit in the registers of one block.
   [[nodiscard]] constexpr int key_slices() const { return dim > 128 ? dim / 128 : 1; }
-  /// Two owned arrays, and a double buffer of the two streamed ones and of a record for each column.
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return round_up(2 * 2 * dim * (rows() + 2 * columns) + 2 * 16 * columns, 1024);
-  }
 };
 
-struct alignas(16) KeyTask {
+struct KeyTask {
   static constexpr int32_t kNoSlot = -1;
 
   int32_t first_key;
-  int32_t query_begin;
+  int32_t query_begin;  ///< A multiple of query_step.
   int32_t query_end;
   int32_t slot;  ///< For its sums. With kNoSlot, they are the gradients.
+  int32_t kv_head;
 };
 
 /// A tile whose gradients are the sum of some consecutive slots.
@@ -46,7 +46,7 @@ struct KeySum {
 };
 
 struct KeyTasks {
-  std::vector<KeyTask> tasks;  ///< The most costly first.
+  std::vector<KeyTask> tasks;  ///< In the order in which they should start.
   std::vector<KeySum> sums;
   int32_t slots = 0;
 };

@@ -17,8 +17,9 @@ inline constexpr TileCost kHopperWide{13, 3000};
 inline constexpr TileCost kHopperFloat8Thin{12, 400};
 inline constexpr TileCost kHopperFloat8Narrow{13, 400};
 inline constexpr TileCost kHopperFloat8Wide{16, 3000};
-inline constexpr TileCost kAmpereNarrow{28, 2500};
-inline constexpr TileCost kAmpereWide{32, 3000};
+inline constexpr TileCost kAmpereThin{28, 2500};
+inline constexpr TileCost kAmpereNarrow{32, 3000};
+inline constexpr TileCost kAmpereWide{46, 4000};
 inline constexpr TileCost kGeneralNarrow{90, 3000};
 inline constexpr TileCost kGeneralWide{150, 4000};
 inline constexpr double kHopperDim64Ratio = 0.7;
@@ -33,10 +34,14 @@ inline constexpr double kSmallMergeStart = 800;
 // softmax does not shrink with the dim. kPartialBandwidthRatio is partial_bytes_per_ns over bytes_per_ns.
 // MachineModel explains the other scalars.
 
-/// Of device/wide_heads.cuh, from counts of its instructions. They have not been measured.
-inline constexpr TileCost kHopperWideHeads{37, 4000};
+/// For heads wider than 256. Hopper's are from traces of its tasks, and Ampere's from counts of instructions.
+inline constexpr TileCost kHopperWideHeadsThin{26, 2500};
+inline constexpr TileCost kHopperWideHeads{29, 7000};
 inline constexpr TileCost kAmpereWideHeadsNarrow{40, 4000};
 inline constexpr TileCost kAmpereWideHeads{80, 5000};
+
+/// The fraction by which a kernel is slower when it has to gather its keys one by one.
+inline constexpr double kGatherSlowdown = 0.08;
 
 /// By what fraction one worker may be slower than the rest. No call shows one worker's time, so it is not
 /// fitted.

@@ -82,7 +82,9 @@ class CudaExecutor final : public Executor {
       // A plan that is updated grows step by step, so it gets room to spare.
       block = memory_.allocate(scope, block ? offsets.end + offsets.end / 2 : offsets.end, stream);
     }
-    const std::array header{PlanHeader{.tasks = schedule.view().tasks, .merges = schedule.size().merges}};
+    const std::array header{PlanHeader{.tasks = schedule.view().tasks,
+                                       .merges = schedule.size().merges,
+                                       .short_items = schedule.short_items}};
     const std::array<TaskCounters, 1> counters{};
     const std::array sections{
         section(offsets.header, header),          section(offsets.counters, counters),
@@ -141,6 +143,7 @@ class CudaExecutor final : public Executor {
                      .slicing = schedule.slicing};
     run_.header = at<PlanHeader>(offsets.header);
     run_.follows_updates = room_.has_value();
+    run_.planned_short_items = schedule.short_items;
     // These choose a kernel, which a graph or an invariant plan must do alike for every batch.
     const bool may_specialize = !room_ && !heads_.is_invariant;
     run_.has_one_page_items = may_specialize && std::ranges::all_of(schedule.items, has_one_page);

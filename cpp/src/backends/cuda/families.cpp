@@ -6,7 +6,6 @@
 #include "backends/cuda/alignment.h"
 #include "backends/cuda/ampere/traits.h"
 #include "backends/cuda/costs.h"
-#include "backends/cuda/device/wide_traits.h"
 #include "backends/cuda/hopper/traits.h"
 #include "backends/cuda/kernels/general_traits.h"
 #include "contract/forced_family.h"
@@ -37,35 +36,34 @@ constexpr std::array<Launcher, sizeof...(kShapes)> ampere_launchers(
   return {ampere::attend<kDType, kTileShapes[kShapes].qk_dim, kTileShapes[kShapes].v_dim>...};
 }
 
-/// Too wide for the tile shapes, which are the same in both families.
+/// Too wide for one warp to hold the output.
 bool is_wide(int qk_dim, int v_dim) {
   return shape_index(ampere::kTileShapes, qk_dim, v_dim) == ampere::kTileShapes.size();
 }
 
-int wide_step_keys(Family family) { return family == Family::hopper ? hopper::kWideKeys : ampere::kWideKeys; }
-
 template <DType kDType>
 Launcher launcher_for(Family family, const CacheView& cache) {
-  const bool has_wide_heads = is_wide(cache.qk_dim, cache.v_dim);
   if constexpr (kHasHopperKernels) {
     static constexpr auto kHopper =
         hopper_launchers<kDType>(std::make_index_sequence<hopper::kTileShapes.size()>());
-    if (family == Family::hopper && has_wide_heads) return hopper::attend_wide;
-    if (family == Family::hopper) return kHopper[shape_index(hopper::kTileShapes, cache.qk_dim, cache.v_dim)];
+    if (family == Family::hopper) {
+      return kHopper[hopper::shape_index_for(cache.qk_dim, cache.v_dim, cache.dtype)];
+    }
   }
   static constexpr auto kAmpere =
       ampere_launchers<kDType>(std::make_index_sequence<ampere::kTileShapes.size()>());
-  if (has_wide_heads) return ampere::attend_wide;
+  if (is_wide(cache.qk_dim, cache.v_dim)) return ampere::attend_wide;
   return kAmpere[shape_index(ampere::kTileShapes, cache.qk_dim, cache.v_dim)];
 }
 
 /// Tiles are filled 16 bytes at a time.
 int elements_in_chunk(DType dtype) { return 16 / size_of(dtype); }
 
+/// No tile of the family has more.
 int tile_rows(Family family) {
   switch (family) {
     case Family::hopper: return hopper::kTileRows;
-    case Family::ampere: return ampere::kTileRows;
+    case Family::ampere: return ampere::kTileShapes[0].rows;
     default: return general::kTileRows;
   }
 }
@@ -76,10 +74,9 @@ int blocks_per_multiprocessor(const Card& card, int shared_bytes) {
   return static_cast<int>(card.shared_per_multiprocessor / (shared_bytes + kReservedBytes));
 }
 
-bool has_tile_shape(Family family, const Card& card, const Heads& heads) {
+bool has_tile_shape(const Card& card, const Heads& heads) {
   if (!is_wide(heads.qk_dim, heads.v_dim)) return true;
-  return heads.kv_dtype == heads.dtype &&
-         blocks_per_multiprocessor(card, wide::shared_bytes(wide_step_keys(family))) > 0;
+  return heads.kv_dtype == heads.dtype && blocks_per_multiprocessor(card, ampere::kWideSharedBytes) > 0;
 }
 
 /// `work` is the cost of a key, relative to that at dim 128.
@@ -92,38 +89,45 @@ double work_of(int qk_dim, int v_dim) { return (qk_dim + v_dim) / 256.0; }
 void describe_hopper(MachineModel& model, const Card& card, const Heads& heads) {
   using namespace costs;
   const hopper::TileShape& shape =
-      hopper::kTileShapes[shape_index(hopper::kTileShapes, heads.qk_dim, heads.v_dim)];
-  const double work = std::max(kHopperDim64Ratio, work_of(shape.qk_dim, shape.v_dim));
-  const bool is_float8 = heads.kv_dtype == DType::float8_e4m3fn;
-  model.tiles = {tile_class(hopper::kThinRows, is_float8 ? kHopperFloat8Thin : kHopperThin, work),
-                 tile_class(hopper::kConsumerRows, is_float8 ? kHopperFloat8Narrow : kHopperNarrow, work),
-                 tile_class(hopper::kTileRows, is_float8 ? kHopperFloat8Wide : kHopperWide, work)};
+      hopper::kTileShapes[hopper::shape_index_for(heads.qk_dim, heads.v_dim, heads.kv_dtype)];
+  if (shape.is_wide()) {
+    model.tiles = {tile_class(hopper::kThinRows, kHopperWideHeadsThin, 1),
+                   tile_class(shape.rows(), kHopperWideHeads, 1)};
+  } else {
+    const double work = std::max(kHopperDim64Ratio, work_of(shape.qk_dim, shape.v_dim));
+    const bool is_float8 = heads.kv_dtype == DType::float8_e4m3fn;
+    model.tiles = {tile_class(hopper::kThinRows, is_float8 ? kHopperFloat8Thin : kHopperThin, work),
+                   tile_class(hopper::kConsumerRows, is_float8 ? kHopperFloat8Narrow : kHopperNarrow, work),
+                   tile_class(shape.rows(), is_float8 ? kHopperFloat8Wide : kHopperWide, work)};
+    model.short_item_rows = hopper::kPackedRows;
+    model.short_item_keys = hopper::kMaxPackedKeys;
+  }
   model.workers = card.multiprocessors;
   model.key_step = shape.keys;
   model.key_alignment = hopper::kSubtileKeys;
   model.small_merge_rows = static_cast<int32_t>(floats_in_small_merge(card) / heads.q_heads / heads.v_dim);
   model.small_merge_start = kSmallMergeStart;
+  model.interleaves = true;
 }
 
 void describe_ampere(MachineModel& model, const Card& card, const Heads& heads) {
+  if (is_wide(heads.qk_dim, heads.v_dim)) {
+    model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereWideHeadsNarrow, 1),
+                   tile_class(ampere::kNarrowRows, costs::kAmpereWideHeads, 1)};
+    model.workers = card.multiprocessors;
+    model.key_step = ampere::kWideKeys;
+    return;
+  }
   const ampere::TileShape& shape =
       ampere::kTileShapes[shape_index(ampere::kTileShapes, heads.qk_dim, heads.v_dim)];
   const double work = work_of(shape.qk_dim, shape.v_dim);
-  model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereNarrow, work),
-                 tile_class(ampere::kTileRows, costs::kAmpereWide, work)};
-  model.workers =
-      card.multiprocessors * std::clamp(blocks_per_multiprocessor(card, shape.shared_bytes()), 1, 4);
+  model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereThin, work),
+                 tile_class(ampere::kNarrowRows, costs::kAmpereNarrow, work)};
+  if (shape.rows > ampere::kNarrowRows)
+    model.tiles.push_back(tile_class(shape.rows, costs::kAmpereWide, work));
+  model.workers = card.multiprocessors * std::clamp(blocks_per_multiprocessor(card, shape.shared_bytes()), 1,
+                                                    ampere::kBlocksPerMultiprocessor);
   model.key_step = shape.keys;
-}
-
-void describe_wide(MachineModel& model, Family family, const Card& card) {
-  model.tiles = {tile_class(wide::kTileRows, costs::kHopperWideHeads, 1)};
-  if (family == Family::ampere) {
-    model.tiles = {tile_class(wide::kWarpRows, costs::kAmpereWideHeadsNarrow, 1),
-                   tile_class(wide::kTileRows, costs::kAmpereWideHeads, 1)};
-  }
-  model.workers = card.multiprocessors;
-  model.key_step = wide_step_keys(family);
 }
 
 void describe_general(MachineModel& model, const Card& card, const Heads& heads) {
@@ -143,7 +147,9 @@ std::string_view fallback_cause(const AttendArguments& arguments) {
   if (!is_aligned(arguments.q, 8)) return "q is not aligned to 16 bytes";
   if (!is_aligned(cache.k, cache.dtype, chunk)) return "k is not aligned to 16 bytes";
   if (!is_aligned(cache.v, cache.dtype, chunk)) return "v is not aligned to 16 bytes";
-  if (!is_aligned(arguments.result.out, 2)) return "out is not aligned to two elements";
+  const RowsView& out = arguments.result.out;
+  if (out.dtype == DType::float32 && !is_aligned(out, 2)) return "out is not aligned to two elements";
+  if (out.dtype != DType::float32 && !is_aligned(out, 8)) return "out is not aligned to 16 bytes";
   return {};
 }
 
@@ -186,8 +192,7 @@ Family choose_family(const Card& card, const Heads& heads) {
       (heads.kv_dtype == heads.dtype || heads.kv_dtype == DType::float8_e4m3fn);
   const int chunk = elements_in_chunk(heads.kv_dtype);
   const bool has_whole_chunks = heads.qk_dim % chunk == 0 && heads.v_dim % chunk == 0;
-  return has_tensor_core_dtypes && has_whole_chunks && has_tile_shape(family, card, heads) ? family
-                                                                                           : Family::general;
+  return has_tensor_core_dtypes && has_whole_chunks && has_tile_shape(card, heads) ? family : Family::general;
 }
 
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
@@ -198,10 +203,9 @@ MachineModel machine_model(Family family, const Card& card, const Heads& heads) 
   model.merge_start = costs::kMergeStart;
   model.unevenness = costs::kUnevenness;
   model.top_speedup = costs::kTopSpeedup;
+  model.token_page_slowdown = costs::kGatherSlowdown;
   if (family == Family::general) {
     describe_general(model, card, heads);
-  } else if (is_wide(heads.qk_dim, heads.v_dim)) {
-    describe_wide(model, family, card);
   } else if (family == Family::hopper) {
     describe_hopper(model, card, heads);
   } else {
@@ -236,10 +240,14 @@ BackwardChoice choose_backward(const Card& card, const BackwardArguments& argume
   const auto& shapes = family == Family::hopper ? hopper::kBackwardShapes : ampere::kBackwardShapes;
   const auto* shape =
       std::ranges::lower_bound(shapes, std::max(heads.qk_dim, heads.v_dim), {}, &BackwardShape::dim);
-  if (shape == shapes.end() || blocks_per_multiprocessor(card, shape->shared_bytes()) == 0) return {};
+  if (shape == shapes.end()) return {};
+  if (family == Family::ampere && blocks_per_multiprocessor(card, ampere::backward_shared_bytes(*shape)) == 0)
+    return {};
   if (const std::string_view cause = fallback_cause(arguments); !cause.empty())
     return {.fallback_cause = cause};
-  return {family, static_cast<size_t>(shape - shapes.begin()), *shape};
+  const bool adds_grad_q = family == Family::hopper && hopper::can_add_grad_q(*shape) &&
+                           !arguments.is_deterministic && is_aligned(arguments.grad_q, 8);
+  return {family, static_cast<size_t>(shape - shapes.begin()), *shape, adds_grad_q};
 }
 
 void backward(const BackwardChoice& choice, const BackwardRun& run, const Queue& queue) {
@@ -250,6 +258,7 @@ void backward(const BackwardChoice& choice, const BackwardRun& run, const Queue&
   }
   if (choice.family == Family::ampere) ampere::backward(run, choice.shape_index, queue);
   if (choice.family == Family::general) general::backward(run, queue);
+  finish_backward(run, choice.shape, queue);
 }
 
 }  // namespace cascadekv::cuda

@@ -36,7 +36,8 @@ KernelChoice attend(Family family, const Run& run, const Queue& queue);
 struct BackwardChoice {
   Family family = Family::general;
   size_t shape_index = 0;
-  BackwardShape shape{};  ///< Of a tensor-core family only.
+  BackwardShape shape{};     ///< Of a tensor-core family only.
+  bool adds_grad_q = false;  ///< See BackwardRun::grad_q_sums.
   std::string_view fallback_cause{};
 };
 

@@ -6,9 +6,6 @@
 
 namespace cascadekv::cuda {
 
-/// The least dim that is padded to `padded`, if K and V have the same.
-constexpr int least_dim(int padded) { return padded == 64 ? 1 : padded / 2 + 1; }
-
 /// The first of a family's tile shapes that takes these dims. If none does, the number of shapes.
 template <typename Shapes>
 constexpr std::size_t shape_index(const Shapes& shapes, int qk_dim, int v_dim) {

@@ -1,131 +1,195 @@
-// Attention on mma.sync, for sm_80 and newer. A block runs one task, each warp 16 of its rows, while cp.async
-// loads the next step's K and V into the other half of a double buffer. float8 is staged in that half
-// instead. There is one variant for each dtype and tile shape, with every feature.
+// Attention on mma.sync, for sm_80 and newer. A block runs one task, each warp 16 or 32 of its rows, while
+// cp.async loads the next steps' K and V into a circular buffer. Each dtype and tile shape has a plain
+// variant, and one with every feature.
 #pragma once
 
-#include "backends/cuda/ampere/mma.cuh"
+#include <utility>
+
+#include "backends/cuda/ampere/traits.h"
 #include "backends/cuda/device/float8_rows.cuh"
 #include "backends/cuda/device/launch.cuh"
+#include "backends/cuda/device/mma.cuh"
 #include "backends/cuda/device/online_softmax.cuh"
-#include "backends/cuda/device/shared_tile.cuh"
 
 namespace cascadekv::cuda::ampere {
 
-/// The double buffer of K, or of V.
-template <int kKeys, int kDim>
-union KvBuffers {
+/// A circular buffer of tiles, which hold a step's K and its V in turn. One is read while the others load.
+/// float8 waits in a buffer of its own, and is widened into the first tile.
+template <DType kDType, int kKeys, int kDim, int kTiles, bool kTakesFloat8>
+class KvRing {
+ public:
   static constexpr int kWarpKeys = kKeys / kWarps;
+  static constexpr int kLoading = kTiles - 1;
 
-  SharedTile<kKeys, kDim> tiles[2];
-  struct {
-    SharedTile<kKeys, kDim> tile;
-    Float8Rows<kWarpKeys, kDim> staged[kWarps];
-  } float8;
+  union Storage {
+    SharedTile<kKeys, kDim> tiles[kTiles];
+    struct {
+      SharedTile<kKeys, kDim> tile;
+      Float8Rows<kWarpKeys, kDim> staged[kLoading][kWarps];
+    } float8;
+  };
 
-  /// Starts loading this warp's keys of a step. Each lane knows the place of one.
-  __device__ __forceinline__ void fetch(int buffer, const PagesView& pages, int dim, bool is_float8,
-                                        Place place, int kv_head) {
-    const int warp = threadIdx.x / kWarpSize;
-    if (is_float8) {
-      float8.staged[warp].fetch(kv_source<std::uint8_t>(pages, place, kv_head), dim);
-    } else {
-      tiles[buffer].template gather<kWarpKeys>(warp * kWarpKeys, kv_source(pages, place, kv_head), dim);
+  __device__ KvRing(Storage& storage, const CacheView& cache, int kv_head)
+      : storage_(storage), cache_(cache), kv_head_(kv_head) {}
+
+  /// Waits for the oldest tile, which frees the one that was read before it.
+  __device__ __forceinline__ const SharedTile<kKeys, kDim>& take() {
+    wait_for_copy_groups<kLoading - 1>();
+    __syncthreads();
+    if (!is_float8()) return storage_.tiles[free_ == kLoading ? 0 : free_ + 1];
+    storage_.float8.staged[free_][warp()].template widen<kDType>(storage_.float8.tile, warp() * kWarpKeys);
+    __syncthreads();
+    return storage_.float8.tile;
+  }
+
+  /// Starts loading this warp's keys or values into the free tile, if they exist. A lane has the place of
+  /// one.
+  __device__ __forceinline__ void load(bool is_v, Place place, bool exists) {
+    const PagesView& pages = is_v ? cache_.v : cache_.k;
+    const int dim = is_v ? cache_.v_dim : cache_.qk_dim;
+    if (exists && is_float8()) {
+      storage_.float8.staged[free_][warp()].fetch(kv_source<std::uint8_t>(pages, place, kv_head_), dim);
+    } else if (exists && dim == kDim && __all_sync(kAllLanes, fits_in_page(place))) {
+      const Place first{place.page, place.slot - own_key()};
+      storage_.tiles[free_].template copy_rows<kWarpKeys>(
+          warp() * kWarpKeys, kv_source(pages, first, kv_head_), 2 * pages.slot_stride);
+    } else if (exists) {
+      storage_.tiles[free_].template gather<kWarpKeys>(warp() * kWarpKeys, kv_source(pages, place, kv_head_),
+                                                       dim);
     }
+    commit_copies();
+    if (++free_ == (is_float8() ? kLoading : kTiles)) free_ = 0;
   }
 
-  template <DType kDType>
-  __device__ __forceinline__ void widen() {
-    const int warp = threadIdx.x / kWarpSize;
-    float8.staged[warp].template widen<kDType>(float8.tile, warp * kWarpKeys);
+ private:
+  static __device__ int warp() { return threadIdx.x / kWarpSize; }
+  static __device__ int own_key() { return threadIdx.x % kWarpKeys; }
+  /// If it holds for all of a warp's keys, they exist and lie in one page.
+  static __device__ bool fits_in_page(Place place) {
+    return place.page != Place::kNowhere && place.slot >= own_key();
   }
+  [[nodiscard]] __device__ bool is_float8() const {
+    return kTakesFloat8 && cache_.dtype == DType::float8_e4m3fn;
+  }
+
+  Storage& storage_;
+  const CacheView& cache_;
+  int kv_head_;
+  int free_ = 0;
 };
 
-template <DType kDType, int kQkDim, int kVDim>
+inline constexpr Features kPlain = Features::carry;
+
+template <DType kDType, int kQkDim, int kVDim, Features kFeatures>
 struct Attention {
   static constexpr TileShape kShape = kTileShapes[shape_index(kTileShapes, kQkDim, kVDim)];
+  static constexpr int kRows = kShape.rows;
   static constexpr int kKeys = kShape.keys;
-  static constexpr int kBlocks = kShape.blocks;
-  static constexpr int kWarpKeys = kKeys / kWarps;
+  static_assert(kQkDim == kVDim && kShape.tiles % 2 == 1);
+  using Ring = KvRing<kDType, kKeys, kQkDim, kShape.tiles, includes(kFeatures, Features::scales)>;
 
   struct SharedStorage {
-    SharedTile<kTileRows, kQkDim> q;
-    KvBuffers<kKeys, kQkDim> k;
-    KvBuffers<kKeys, kVDim> v;
+    SharedTile<kRows, kQkDim> q;
+    typename Ring::Storage ring;
   };
   static_assert(sizeof(SharedStorage) == kShape.shared_bytes());
 
+  /// Without the code for two blocks in a warp, a wide task goes over its keys twice.
   static __device__ __forceinline__ void run_task(const Run& run, const Task& task, SharedStorage& shared) {
+    constexpr bool kTakesTwoBlocks = kRows > kNarrowRows && kFeatures == kPlain;
+    OutputCarry<kVDim> carry[kTakesTwoBlocks ? 2 : 1];
+    if constexpr (kTakesTwoBlocks) {
+      if (task.rows() > kNarrowRows) return run_rows<0, 1>(run, task, 0, carry, shared);
+    }
+#pragma unroll 1
+    for (int row_begin = 0; row_begin < task.rows(); row_begin += kNarrowRows) {
+      if (row_begin > 0) __syncthreads();
+      run_rows<0>(run, task, row_begin, carry, shared);
+    }
+  }
+
+  /// From `row_begin` on, a warp takes a block of 16 rows for each of kBlock.
+  template <int... kBlock>
+  static __device__ __forceinline__ void run_rows(const Run& run, const Task& task, int row_begin,
+                                                  OutputCarry<kVDim>* carry, SharedStorage& shared) {
+    constexpr int kBlocks = sizeof...(kBlock);
+    constexpr int kOwnRows = kBlocks * kWarpRows;
     const CacheView& cache = run.arguments.cache;
     const WorkItem& item = task.item;
     const int lane = threadIdx.x % kWarpSize;
-    const int warp = threadIdx.x / kWarpSize;
+    const int warp = warp_uniform(threadIdx.x / kWarpSize);
     // A narrow task keeps only one warp busy. Rotating which one spreads an SM's blocks over its tensor
     // cores.
-    const int first_row = (warp + blockIdx.x) % kWarps * kWarpRows;
+    const int first_row = row_begin + (warp + blockIdx.x) % kWarps * kOwnRows;
     const bool has_rows = first_row < task.rows();
 
-    const bool is_float8 = cache.dtype == DType::float8_e4m3fn;
+    OnlineSoftmax<kFeatures> softmax[]{{run, task, first_row + kBlock * kWarpRows}...};
+    const void* query = q_source(run.arguments.q, row_of(run.schedule, task, first_row + lane % kOwnRows));
     const auto locate = [&](int first_key) {
-      return place_of(run.schedule, item, first_key + warp * kWarpKeys + lane % kWarpKeys);
+      return place_of(run.schedule, item, first_key + warp * Ring::kWarpKeys + lane % Ring::kWarpKeys);
     };
-    const auto fetch = [&](int buffer, Place place) {
-      shared.k.fetch(buffer, cache.k, cache.qk_dim, is_float8, place, task.slice.kv_head);
-      shared.v.fetch(buffer, cache.v, cache.v_dim, is_float8, place, task.slice.kv_head);
-    };
-
-    OnlineSoftmax<Features::all> softmax(run, task, first_row);
-    const void* query = q_source(run.arguments.q, row_of(run.schedule, task, first_row + lane % kWarpRows));
     Place next = locate(item.key_begin);
     wait_for_earlier_kernels();
-    fetch(0, next);
-    softmax.read_scales(task.slice.kv_head);
-    if (has_rows) shared.q.template gather<kWarpRows>(first_row, query, cache.qk_dim);
-    next = locate(item.key_begin + kKeys);
+    (softmax[kBlock].read_scales(task.slice.kv_head), ...);
+    if (has_rows) shared.q.template gather<kOwnRows>(first_row, query, cache.qk_dim);
 
-    Fragment<kVDim> o{};
-    OutputCarry<kVDim> carry;
-    for (int key = item.key_begin, buffer = 0; key < item.key_end;
-         key += kKeys, buffer ^= is_float8 ? 0 : 1) {
-      wait_for_copies();
-      __syncthreads();
-      if (is_float8) {
-        shared.k.template widen<kDType>();
-        shared.v.template widen<kDType>();
-        __syncthreads();
-      }
-      if (key + kKeys < item.key_end) fetch(buffer ^ 1, next);
-      next = locate(key + 2 * kKeys);
-      if (!has_rows) continue;
-
-      if_span_ends<kSpanKeys, kKeys>(item.key_begin, key, item.key_end,
-                                     [&](SpanEnd end) { softmax.end_span(o, carry, end); });
-      Fragment<kKeys> s = multiply_qk<kDType>(shared.q, first_row, shared.k.tiles[buffer]);
-      PackedFragment<kKeys> p;
-      softmax.find_max(s, key);
-      softmax.template exponentiate<kDType>(s, p, o);
-      add_pv<kDType>(o, p, shared.v.tiles[buffer]);
+    Ring ring(shared.ring, cache, task.slice.kv_head);
+    constexpr int kAhead = Ring::kLoading / 2 * kKeys;
+#pragma unroll 1
+    for (int key = item.key_begin; key < item.key_begin + kAhead; key += kKeys) {
+      ring.load(false, next, key < item.key_end);
+      ring.load(true, next, key < item.key_end);
+      next = locate(key + kKeys);
     }
-    if (has_rows) softmax.template store<kDType>(o);
+
+    Fragment<kVDim> o[kBlocks]{};
+#pragma unroll 1
+    for (int key = item.key_begin; key < item.key_end; key += kKeys) {
+      const auto& k = ring.take();
+      ring.load(false, next, key + kAhead < item.key_end);
+      PackedFragment<kKeys> p[kBlocks];
+      if (has_rows) {
+        if_span_ends<span_keys(kDType), kKeys>(item.key_begin, key, item.key_end, [&](SpanEnd end) {
+          (softmax[kBlock].end_span(o[kBlock], carry[kBlock], end), ...);
+        });
+        Fragment<kKeys> s[kBlocks];
+        multiply_qk<kDType>(s, shared.q.from_row(first_row), k);
+        (softmax[kBlock].find_max(s[kBlock], key), ...);
+        (softmax[kBlock].template exponentiate<kDType>(s[kBlock], p[kBlock], o[kBlock]), ...);
+      }
+      const auto& v = ring.take();
+      ring.load(true, next, key + kAhead < item.key_end);
+      next = locate(key + kAhead + kKeys);
+      if (has_rows) add_pv<kDType>(o, p, v);
+    }
+    if (has_rows) (softmax[kBlock].template store<kDType>(o[kBlock]), ...);
   }
 };
 
-template <DType kDType, int kQkDim, int kVDim>
-__global__ __launch_bounds__(
-    kWarps* kWarpSize,
-    (Attention<kDType, kQkDim, kVDim>::kBlocks)) void attend_kernel(const __grid_constant__ Run run) {
-  using Kernel = Attention<kDType, kQkDim, kVDim>;
+template <typename Kernel>
+__global__ __launch_bounds__(kWarps* kWarpSize,
+                             kBlocksPerMultiprocessor) void attend_kernel(const __grid_constant__ Run run) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
   for_each_task(run, [&](const Task& task) { Kernel::run_task(run, task, shared); });
 }
 
+template <DType kDType, int kQkDim, int kVDim, Features kFeatures>
+std::string_view launch_variant(const Run& run, const Queue& queue) {
+  using Kernel = Attention<kDType, kQkDim, kVDim, kFeatures>;
+  constexpr int kSharedBytes = Kernel::kShape.shared_bytes();
+  launch<attend_kernel<Kernel>, kSharedBytes>(
+      queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kSharedBytes}, run);
+  static const std::string_view name =
+      variant_name(kDType, kQkDim, kVDim, kFeatures == kPlain ? "plain" : "all");
+  return name;
+}
+
 template <DType kDType, int kQkDim, int kVDim>
 std::string_view attend(const Run& run, const Queue& queue) {
-  constexpr int kSharedBytes = Attention<kDType, kQkDim, kVDim>::kShape.shared_bytes();
-  launch<attend_kernel<kDType, kQkDim, kVDim>, kSharedBytes>(
-      queue, {dim3(run.blocks(queue.card)), kWarps * kWarpSize, kSharedBytes}, run);
-  static const std::string_view name = variant_name(kDType, kQkDim, kVDim, "all");
-  return name;
+  return includes(kPlain, features_of(run.arguments))
+             ? launch_variant<kDType, kQkDim, kVDim, kPlain>(run, queue)
+             : launch_variant<kDType, kQkDim, kVDim, Features::all>(run, queue);
 }
 
 }  // namespace cascadekv::cuda::ampere

@@ -1,4 +1,4 @@
-// The tile shapes of the Ampere kernel. Every other file reads them from here.
+// The tile shapes of the Ampere kernels. Every other file reads them from here.
 #pragma once
 
 #include <array>
@@ -10,38 +10,44 @@ namespace cascadekv::cuda::ampere {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kWarpRows = 16;  ///< The M of mma.sync.
-inline constexpr int kTileRows = kWarps * kWarpRows;
-/// See carry.cuh. Half of Hopper's, to allow for older tensor cores that keep one bit less of each product.
-inline constexpr int kSpanKeys = 8192;
+/// With one block of rows in each warp.
+inline constexpr int kNarrowRows = kWarps * kWarpRows;
+inline constexpr int kBlocksPerMultiprocessor = 2;  ///< As registers allow.
 
 struct TileShape {
   int qk_dim;
   int v_dim;
-  int keys;  ///< In one step.
-  /// The compiler is told to leave registers for this many on an SM. Left alone, it gives up speed for more.
-  int blocks;
+  /// The most in a task. Shared memory cannot feed the tensor cores unless a warp has two blocks of rows.
+  int rows;
+  int keys;   ///< In one step.
+  int tiles;  ///< Of K or V. It is odd: whole steps load while one tile is read.
 
-  /// One tile of Q and two each of K and V, in 16 bits.
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return 2 * (kTileRows * qk_dim + 2 * keys * (qk_dim + v_dim));
-  }
+  /// With the tile of Q, in 16 bits.
+  [[nodiscard]] constexpr int shared_bytes() const { return 2 * qk_dim * (rows + tiles * keys); }
 };
 
 /// Each is instantiated in a file of its own, such as dim64.cu.
 inline constexpr std::array<TileShape, 3> kTileShapes{{
-    // qk_dim, v_dim, keys, blocks
-    {64, 64, 64, 3},
-    {128, 128, 64, 2},
-    {256, 256, 32, 2},
+    // qk_dim, v_dim, rows, keys, tiles
+    {64, 64, 128, 64, 5},
+    {128, 128, 128, 64, 3},
+    {256, 256, 64, 32, 3},
 }};
 
-inline constexpr int kWideKeys = 32;  ///< In a step of device/wide_heads.cuh.
+/// Of wide_heads.cu, whose two tiles each hold keys or values.
+inline constexpr int kWideKeys = 32;
+inline constexpr int kWideSharedBytes = 2 * kMaxQkDim * (kNarrowRows + 2 * kWideKeys);
 
 inline constexpr std::array<BackwardShape, 3> kBackwardShapes{{
-    // dim, warpgroups, columns
-    {64, 1, 64},
-    {128, 1, 32},
-    {256, 1, 32},  // Too large for cards with 100 KB of shared memory.
+    // dim, rows, query_step, key_step
+    {64, kNarrowRows, 64, 64},
+    {128, kNarrowRows, 32, 32},
+    {256, kNarrowRows, 32, 32},  // Too large for cards with 100 KB of shared memory.
 }};
+
+/// Two owned arrays, and a double buffer of the two streamed ones and of the queries' records.
+constexpr int backward_shared_bytes(const BackwardShape& shape) {
+  return 2 * 2 * shape.dim * (shape.rows + 2 * std::max(shape.query_step, shape.key_step)) + 1024;
+}
 
 }  // namespace cascadekv::cuda::ampere

@@ -10,6 +10,16 @@
 
 namespace cascadekv::cuda {
 
+/// On tensor cores, adding a key truncates up to 2^-25 of an accumulator, and twice that before sm_90. So a
+/// span loses at most 2^-11 in float16, and 2^-9 in bfloat16, whose accuracy bound is eight times as wide.
+constexpr int span_keys(DType dtype) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+  return dtype == DType::float16 ? 8192 : 32768;
+#else
+  return dtype == DType::float16 ? 16384 : 65536;
+#endif
+}
+
 /// Which of an item's spans has ended.
 struct SpanEnd {
   bool is_first;
@@ -67,10 +77,9 @@ class Carry {
  private:
   static constexpr int kQuads = kCount / 4;
   /// Keeps a thread's stack under the 1 KB that CUDA reserves by default.
-  static constexpr int kBatch = kQuads < 16 ? kQuads : 16;
-  /// Quads that one pass of the rolled loop adds. Kernels of other sizes lack the registers or the code
-  /// for 4.
-  static constexpr int kInFlight = kQuads == 16 ? 4 : 2;
+  static constexpr int kBatch = kQuads / 2;
+  /// Quads that one pass of the rolled loop adds.
+  static constexpr int kInFlight = 2;
 
   /// Kahan summation: the accumulator restarts from the addition's rounding error, so nothing is lost however
   /// many spans there are. After the last span it gets the whole sum instead.

@@ -17,6 +17,9 @@ using std::uint32_t;
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
+/// After a shuffle, the compiler knows that a branch on the value does not diverge.
+__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 template <DType kDType>
 using Element = std::conditional_t<
     kDType == DType::float16, __half,

@@ -11,19 +11,15 @@ enum class Features : std::uint8_t {
   none = 0,
   scales = 1,  ///< A float8 cache's scales, and a softmax scale that is not foldable.
   softcap = 2,
-  large_softcap = 4,  ///< One above kLargeSoftcap, which needs a slower tanh.
+  alibi = 4,
   mask = 8,
   carry = 16,  ///< Work items of more than one span of keys: see carry.cuh.
-  alibi = 32,
-  narrow_v = 64,  ///< V may have fewer channels than least_dim of its tile.
-  all = 127,
+  all = 31,
 };
 
 constexpr Features operator|(Features first, Features second) {
   return static_cast<Features>(static_cast<unsigned>(first) | static_cast<unsigned>(second));
 }
-
-inline constexpr float kLargeSoftcap = 128;
 
 constexpr bool includes(Features features, Features wanted) {
   return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(features)) == 0;
@@ -39,10 +35,8 @@ inline Features features_of(const AttendArguments& arguments) {
   const bool is_float8 = arguments.cache.dtype == DType::float8_e4m3fn;
   return when(is_float8 || !is_foldable(arguments.scale), Features::scales) |
          when(arguments.softcap != 0, Features::softcap) |
-         when(arguments.softcap > kLargeSoftcap, Features::large_softcap) |
          when(arguments.mask.data != nullptr, Features::mask) |
-         when(arguments.alibi_slopes != nullptr, Features::alibi) |
-         when(arguments.cache.v_dim < arguments.cache.qk_dim, Features::narrow_v);
+         when(arguments.alibi_slopes != nullptr, Features::alibi);
 }
 
 }  // namespace cascadekv::cuda

@@ -14,12 +14,26 @@ class SoftCap {
 
   [[nodiscard]] __device__ float apply(float logit) const { return cap_ * tanhf(logit * inverse_); }
 
-  /// By tanh(x) = 1 - 2 / (e^2x + 1), in a third of the instructions. The error is up to 2^-21 of the cap,
-  /// however small the logit is, so the cap must be at most kLargeSoftcap.
+  /// Most logits are far below the cap, where tanh is close to a short polynomial.
+  [[nodiscard]] __device__ bool is_small(float logit) const { return fabsf(logit) * inverse_ <= 0.7F; }
+
+  /// A minimax fit, with a relative error of 2^-21.
+  [[nodiscard]] __device__ float apply_to_small(float logit) const {
+    const float square = (logit * inverse_) * (logit * inverse_);
+    const float higher = fmaf(fmaf(0.013981962F, square, -0.051057708F), square, 0.13288839F);
+    return logit * fmaf(fmaf(higher, square, -0.3333118F), square, 1);
+  }
+
+  /// As accurate for any logit. Those that are not small take tanh(x) = 1 - 2 / (e^2x + 1).
   [[nodiscard]] __device__ float apply_quickly(float logit) const {
     float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fast_exp2(logit * (2 * kLog2E * inverse_)) + 1));
-    return fmaf(-2 * cap_, inverse, cap_);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fast_exp2(logit * inverse_ * (2 * kLog2E)) + 1));
+    return is_small(logit) ? apply_to_small(logit) : cap_ * fmaf(-2, inverse, 1);
+  }
+
+  /// The derivative, where the result is `capped`.
+  [[nodiscard]] __device__ float slope_at(float capped) const {
+    return (1 - capped * inverse_) * (1 + capped * inverse_);
   }
 
  private:
@@ -45,15 +59,21 @@ class Alibi {
 /// One row of the mask, which covers the last keys of the row's request. With no mask, it covers no key.
 class MaskRow {
  public:
-  __device__ MaskRow(const AttendArguments& arguments, const Row& row) : mask_(arguments.mask) {
-    if (mask_.data == nullptr || row.is_padding()) return;
-    const int64_t first_key = row.query.request_end - arguments.mask_columns;
-    key_begin_ = static_cast<int32_t>(max(first_key, int64_t{0}));
-    key_end_ = row.query.request_end;
-    key_zero_ = mask_.offset(row.query.row, row.head) - first_key;
+  __device__ MaskRow(const AttendArguments& arguments, const Row& row)
+      : mask_(arguments.mask),
+        key_begin_(begin_of(arguments, row)),
+        key_end_(row.query.request_end),
+        key_zero_(mask_.offset(row.query.row, row.head) - (key_end_ - arguments.mask_columns)) {}
+
+  /// The first key that it covers.
+  static __device__ int32_t begin_of(const AttendArguments& arguments, const Row& row) {
+    if (arguments.mask.data == nullptr || row.is_padding()) return INT32_MAX;
+    return static_cast<int32_t>(max(row.query.request_end - arguments.mask_columns, int64_t{0}));
   }
 
-  [[nodiscard]] __device__ bool begins_before(int key) const { return key_begin_ < key; }
+  [[nodiscard]] __device__ bool covers_some(int begin, int end) const {
+    return key_begin_ < end && begin < key_end_;
+  }
 
   /// Branches on the mask's dtype once, and calls action(masked), where masked(logit, key) is the new logit.
   template <typename Action>
@@ -79,9 +99,9 @@ class MaskRow {
 
  private:
   const RowsView& mask_;
-  int32_t key_begin_ = INT32_MAX;
-  int32_t key_end_ = 0;
-  int64_t key_zero_ = 0;  // The offset in the mask that key 0 would have.
+  int32_t key_begin_;
+  int32_t key_end_;
+  int64_t key_zero_;  // The offset in the mask that key 0 would have.
 };
 
 }  // namespace cascadekv::cuda

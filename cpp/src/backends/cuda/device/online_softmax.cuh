@@ -8,12 +8,14 @@
 // and the epilogue, store(O), divides by the row sums of P. Each thread has a part of two rows.
 #pragma once
 
+#include <algorithm>
+#include <functional>
+
 #include "backends/cuda/device/carry.cuh"
 #include "backends/cuda/device/epilogue.cuh"
 #include "backends/cuda/device/features.h"
 #include "backends/cuda/device/fragment.cuh"
 #include "backends/cuda/device/logits.cuh"
-#include "backends/cuda/padding.h"
 
 namespace cascadekv::cuda {
 
@@ -25,10 +27,8 @@ template <Features kFeatures>
 class OnlineSoftmax {
   static constexpr bool kHasScales = includes(kFeatures, Features::scales);
   static constexpr bool kHasSoftcap = includes(kFeatures, Features::softcap);
-  static constexpr bool kHasLargeSoftcap = includes(kFeatures, Features::large_softcap);
   static constexpr bool kHasMask = includes(kFeatures, Features::mask);
   static constexpr bool kHasAlibi = includes(kFeatures, Features::alibi);
-  static_assert(kHasScales || !kHasAlibi, "read_scales decides for ALiBi that logits come first");
 
   /// A row's largest weight starts at 2^13 instead of 1, so that small ones survive rounding to float16.
   static constexpr float kLog2TopWeight = 13;
@@ -42,35 +42,31 @@ class OnlineSoftmax {
   __device__ OnlineSoftmax(const Run& run, const Task& task, int first_row, int live_rows = 2)
       : run_(run), split_(task.item.split), live_rows_(live_rows) {
     for_each_row([&](int row) {
-      states_[row].row = row_of(run.schedule, task, first_row + threadIdx.x % kWarpSize / 4 + 8 * row);
-      both_see_begin_ = max(both_see_begin_, states_[row].row.query.visible_begin);
-      both_see_end_ = min(both_see_end_, states_[row].row.query.visible_end);
+      rows_[row] = row_of(run.schedule, task, first_row + threadIdx.x % kWarpSize / 4 + 8 * row);
+      both_see_begin_ = max(both_see_begin_, rows_[row].query.visible_begin);
+      both_see_end_ = min(both_see_end_, rows_[row].query.visible_end);
     });
   }
 
   /// Must follow the PDL wait, since an earlier kernel may write the scales.
   __device__ void read_scales(int kv_head) {
     if constexpr (kHasScales) {
-      const AttendArguments& arguments = run_.arguments;
-      scale_ = arguments.scale * arguments.cache.k_scale[kv_head];
-      v_scale_ = arguments.cache.v_scale[kv_head];
-      scales_first_ = !is_foldable(scale_) || (kHasSoftcap && arguments.softcap != 0) ||
-                      (kHasMask && arguments.mask.data != nullptr) ||
-                      (kHasAlibi && arguments.alibi_slopes != nullptr);
+      scale_ = run_.arguments.scale * run_.arguments.cache.k_scale[kv_head];
+      v_scale_ = run_.arguments.cache.v_scale[kv_head];
     }
   }
 
   /// `s` holds q.k for the keys from `first_key`. This leaves O alone, so the tensor cores may be writing it.
   template <int kKeys>
   __device__ __forceinline__ void find_max(Fragment<kKeys>& s, int first_key) {
-    if (scales_first()) for_each_row([&](int row) { to_logits(s, row, first_key); });
+    for_each_row([&](int row) { states_[row].has_logits = to_logits(s, row, first_key); });
     if (first_key < both_see_begin_ || first_key + kKeys > both_see_end_) {
       for_each_row([&](int row) { hide_invisible(s, row, first_key); });
     }
     bool needs_rescale = false;
     for_each_row([&](int row) {
       RowState& state = states_[row];
-      state.step_offset = fmaf(thread_max(s, row), -to_log2(), kLog2TopWeight);
+      state.step_offset = fmaf(thread_max(s, row), -to_log2(row), kLog2TopWeight);
       needs_rescale |=
           (state.offset - state.step_offset > kRescaleThreshold) | (fabsf(state.offset) > kHugeOffset);
     });
@@ -78,10 +74,10 @@ class OnlineSoftmax {
   }
 
   /// Turns `s` into the weights `p`, and keeps `o` on their scale.
-  template <DType kDType, int kKeys, int kTileKeys, int kVDim>
-  __device__ __forceinline__ void exponentiate(Fragment<kKeys>& s, PackedFragment<kTileKeys>& p,
+  template <DType kDType, int kKeys, int kVDim>
+  __device__ __forceinline__ void exponentiate(Fragment<kKeys>& s, PackedFragment<kKeys>& p,
                                                Fragment<kVDim>& o) {
-    Exponent exponents[2] = {{to_log2(), states_[0].offset}, {to_log2(), states_[1].offset}};
+    Exponent exponents[2] = {{to_log2(0), states_[0].offset}, {to_log2(1), states_[1].offset}};
     if (needs_rescale_) {
       for_each_row([&](int row) {
         rescale(row, o);
@@ -89,14 +85,34 @@ class OnlineSoftmax {
       });
     }
     for_each_row([&](int row) {
-      float sums[2] = {};
+      float sums[2];
 #pragma unroll
       for (int index = 0; index < s.kPerRow; ++index) {
         float& score = s.at(row, index);
-        sums[index % 2] += score = fast_exp2(fmaf(score, exponents[row].factor, exponents[row].offset));
+        score = fast_exp2(fmaf(score, exponents[row].factor, exponents[row].offset));
+        sums[index % 2] = index < 2 ? score : sums[index % 2] + score;
       }
       states_[row].row_sum += sums[0] + sums[1];
       p.template pack<kDType>(s, row);
+    });
+  }
+
+  /// What the steps have found so far.
+  struct alignas(16) Progress {
+    float offsets[2];
+    float row_sums[2];
+  };
+
+  [[nodiscard]] __device__ Progress progress() const {
+    return {{states_[0].offset, states_[1].offset}, {states_[0].row_sum, states_[1].row_sum}};
+  }
+
+  /// Stands for find_max and exponentiate, where another thread has run those on the same rows and keys.
+  template <int kVDim>
+  __device__ __forceinline__ void follow(const Progress& progress, Fragment<kVDim>& o) {
+    for_each_row([&](int row) {
+      if (states_[row].offset != progress.offsets[row]) move_offset(row, progress.offsets[row], o);
+      states_[row].row_sum = progress.row_sums[row];
     });
   }
 
@@ -119,32 +135,31 @@ class OnlineSoftmax {
     for (int row = 0; row < live_rows_; ++row) {
       store_first_row<kDType>(o, first_channel);
       states_[0] = states_[1];
+      rows_[0] = rows_[1];
 #pragma unroll
       for (int index = 0; index < o.kPerRow; ++index) o.at(0, index) = o.at(1, index);
     }
   }
 
  private:
-  struct RowState {
-    Row row{};
-    float offset = kInfinity;       // A weight is 2^(base-2 logit + offset). Infinite before the first key.
-    float step_offset = kInfinity;  // The offset that this thread's logits of this step alone would get.
-    float row_sum = 0;              // Of this thread's columns only.
-  };
-
   /// A weight is 2^(factor * score + offset).
   struct Exponent {
     float factor;
     float offset;
   };
 
-  /// Whether S is scaled before its maximum is taken. Otherwise the scale is folded into the exponent.
-  [[nodiscard]] __device__ bool scales_first() const {
-    return kHasScales ? scales_first_ : kHasSoftcap || kHasMask;
-  }
+  struct RowState {
+    float offset = kInfinity;       // A weight is 2^(base-2 logit + offset). Infinite before the first key.
+    float step_offset = kInfinity;  // The offset that this thread's logits of this step alone would get.
+    float row_sum = 0;              // Of this thread's columns only.
+    bool has_logits = false;        // In this step. Otherwise the row is still q.k.
+  };
+
   [[nodiscard]] __device__ float scale() const { return kHasScales ? scale_ : run_.arguments.scale; }
-  /// Turns what find_max leaves in S into base-2 logits.
-  [[nodiscard]] __device__ float to_log2() const { return scales_first() ? kLog2E : scale() * kLog2E; }
+  /// Turns what find_max leaves in a row of S into base-2 logits.
+  [[nodiscard]] __device__ float to_log2(int row) const {
+    return states_[row].has_logits ? kLog2E : scale() * kLog2E;
+  }
 
   template <typename Action>
   __device__ __forceinline__ void for_each_row(Action action) const {
@@ -157,10 +172,15 @@ class OnlineSoftmax {
   /// A row's offset moves for its own logits alone, so its bits do not depend on the warp's other rows.
   template <int kVDim>
   __device__ __forceinline__ void rescale(int row, Fragment<kVDim>& o) {
-    RowState& state = states_[row];
+    const RowState& state = states_[row];
     float offset = fminf(state.step_offset, __shfl_xor_sync(kAllLanes, state.step_offset, 1));
     offset = fminf(offset, __shfl_xor_sync(kAllLanes, offset, 2));
-    if (!(state.offset - offset > kRescaleThreshold)) return;
+    if (state.offset - offset > kRescaleThreshold) move_offset(row, offset, o);
+  }
+
+  template <int kVDim>
+  __device__ __forceinline__ void move_offset(int row, float offset, Fragment<kVDim>& o) {
+    RowState& state = states_[row];
     if (state.offset != kInfinity) {
       const float factor = fast_exp2(offset - state.offset);
       state.row_sum *= factor;
@@ -174,48 +194,59 @@ class OnlineSoftmax {
   __device__ __forceinline__ Exponent exponent_for(Fragment<kKeys>& s, int row) const {
     const float offset = states_[row].offset == kInfinity ? 0.0F : states_[row].offset;
     if (fabsf(offset) <= kHugeOffset) [[likely]] {
-      return {to_log2(), offset};
+      return {to_log2(row), offset};
     }
     // Each logit is rounded just as the offset was, so the largest cancels it exactly.
 #pragma unroll
     for (int index = 0; index < s.kPerRow; ++index) {
-      s.at(row, index) = __fadd_rn(fmaf(s.at(row, index), to_log2(), -kLog2TopWeight), offset);
+      s.at(row, index) = __fadd_rn(fmaf(s.at(row, index), to_log2(row), -kLog2TopWeight), offset);
     }
     return {1, kLog2TopWeight};
   }
 
-  /// Applies the scale, the soft cap, ALiBi and the mask.
+  /// Applies the scale, the soft cap, ALiBi and the mask. With only a scale it returns false: the row stays
+  /// q.k, and the scale is left to the exponent.
   template <int kKeys>
-  __device__ __forceinline__ void to_logits(Fragment<kKeys>& s, int row, int first_key) const {
-    const MaskRow mask(run_.arguments, states_[row].row);
-    const bool is_masked = kHasMask && mask.begins_before(first_key + kKeys);
-    const bool is_capped = kHasSoftcap && run_.arguments.softcap != 0;
+  __device__ __forceinline__ bool to_logits(Fragment<kKeys>& s, int row, int first_key) const {
+    const bool is_masked = kHasMask && MaskRow::begin_of(run_.arguments, rows_[row]) < first_key + kKeys;
     const bool has_alibi = kHasAlibi && run_.arguments.alibi_slopes != nullptr;
+    bool needs_cap = kHasSoftcap && run_.arguments.softcap != 0;
+    if (!needs_cap && !is_masked && !has_alibi && (!kHasScales || is_foldable(scale_))) return false;
 #pragma unroll
     for (int index = 0; index < s.kPerRow; ++index) s.at(row, index) *= scale();
-    if (!is_capped && !is_masked && !has_alibi) return;
     const SoftCap softcap(run_.arguments.softcap);
+    if (needs_cap && softcap.is_small(thread_max(s, row, [](float logit) { return fabsf(logit); }))) {
+#pragma unroll
+      for (int index = 0; index < s.kPerRow; ++index) {
+        s.at(row, index) = softcap.apply_to_small(s.at(row, index));
+      }
+      needs_cap = false;
+    }
+    if (!needs_cap && !is_masked && !has_alibi) return true;
+    Row own = rows_[row];
+    // Or else what is derived from these would hold registers through all the steps that do not come here.
+    asm volatile("" : "+r"(own.query.row), "+r"(own.query.request_end), "+r"(own.head));
+    const MaskRow mask(run_.arguments, own);
     // The loop stays rolled to save code. Registers cannot be indexed, so each pass takes the row's first
     // kBatch logits and rotates them to its back.
-    constexpr int kBatch = 8;
+    constexpr int kBatch = std::min(kHasMask ? 8 : 4, kKeys / 4);
 #pragma unroll 1
     for (int key = first_key; key < first_key + kKeys; key += s.column(kBatch)) {
       float logits[kBatch];
 #pragma unroll
       for (int index = 0; index < kBatch; ++index) logits[index] = s.at(row, index);
-      if (is_capped) {
+      if (needs_cap) {
 #pragma unroll
-        for (float& logit : logits)
-          logit = kHasLargeSoftcap ? softcap.apply(logit) : softcap.apply_quickly(logit);
+        for (float& logit : logits) logit = softcap.apply_quickly(logit);
       }
       if (has_alibi) {
-        const Alibi alibi(run_.arguments, states_[row].row);
+        const Alibi alibi(run_.arguments, own);
 #pragma unroll
         for (int index = 0; index < kBatch; ++index) {
           logits[index] = alibi.apply(logits[index], key + s.first_column() + s.column(index));
         }
       }
-      if (is_masked) {
+      if (is_masked && mask.covers_some(key, key + s.column(kBatch))) {
         mask.visit([&](auto masked) {
 #pragma unroll
           for (int index = 0; index < kBatch; ++index) {
@@ -229,27 +260,25 @@ class OnlineSoftmax {
         s.at(row, index) = next < s.kPerRow ? s.at(row, next) : logits[next - s.kPerRow];
       }
     }
+    return true;
   }
 
   /// Causal attention, a sliding window and the item's own ends all come down to the row's visible interval.
   template <int kKeys>
   __device__ __forceinline__ void hide_invisible(Fragment<kKeys>& s, int row, int first_key) const {
-    const int begin = states_[row].row.query.visible_begin - first_key;
-    const int end = states_[row].row.query.visible_end - first_key;
-    const uint32_t visible = s.indices_before(end) & ~s.indices_before(begin);
-#pragma unroll
-    for (int index = 0; index < s.kPerRow; ++index) {
-      if ((visible >> index & 1) == 0) s.at(row, index) = -kInfinity;
-    }
+    const int begin = rows_[row].query.visible_begin - first_key;
+    const int end = rows_[row].query.visible_end - first_key;
+    s.keep(row, s.indices_before(end) & ~s.indices_before(begin), -kInfinity);
   }
 
   /// Skips NaN, which reaches the result through its weight instead.
-  template <int kKeys>
-  static __device__ __forceinline__ float thread_max(Fragment<kKeys>& s, int row) {
+  template <int kKeys, typename Projection = std::identity>
+  static __device__ __forceinline__ float thread_max(Fragment<kKeys>& s, int row, Projection project = {}) {
     float maxima[4];
 #pragma unroll
     for (int index = 0; index < s.kPerRow; ++index) {
-      maxima[index % 4] = index < 4 ? s.at(row, index) : fmaxf(maxima[index % 4], s.at(row, index));
+      const float value = project(s.at(row, index));
+      maxima[index % 4] = index < 4 ? value : fmaxf(maxima[index % 4], value);
     }
     return fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
   }
@@ -260,40 +289,34 @@ class OnlineSoftmax {
     float row_sum = state.row_sum;
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 1);
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
-    if (state.row.is_padding()) return;
-    const bool writes_lse = threadIdx.x % 4 == 0 && first_channel == 0;
-    const Target target = target_of(run_, split_, state.row, -state.offset, row_sum, writes_lse);
-    // Two multiplications, since the product of the factor and a small scale would underflow.
-    const auto output = [&](int index) { return o.at(0, index) * target.factor * v_scale_; };
-    constexpr int kSureChannels = includes(kFeatures, Features::narrow_v) ? 0 : least_dim(kVDim);
-    int v_dim = run_.arguments.cache.v_dim - first_channel;
-    asm volatile("" : "+r"(v_dim));  // Keeps the compiler from hoisting every comparison with it.
-    const auto store_pairs = [&](auto* pairs, auto make_pair) {
-#pragma unroll
-      for (int index = 0; index < o.kPerRow; index += 2) {
-        const int column = o.column(index);
-        const auto pair = make_pair(output(index), output(index + 1));
-        if (column < kSureChannels || column < v_dim) __stcg(pairs + column / 2, pair);
-      }
-    };
-    const int64_t offset = target.offset + first_channel + o.first_column();
-    if (target.dtype == DType::float32) {
-      store_pairs(reinterpret_cast<float2*>(static_cast<float*>(target.data) + offset),
-                  [](float low, float high) { return make_float2(low, high); });
-    } else {
-      store_pairs(reinterpret_cast<uint32_t*>(static_cast<Element<kDType>*>(target.data) + offset),
-                  [](float low, float high) { return pack_pair<kDType>(low, high); });
+    Target target{.dtype = DType::float32};
+    int v_dim = 0;  // A row of padding stores nothing.
+    if (!rows_[0].is_padding()) {
+      const bool writes_lse = threadIdx.x % 4 == 0 && first_channel == 0;
+      target = target_of(run_, split_, rows_[0], -state.offset, row_sum, writes_lse);
+      v_dim = run_.arguments.cache.v_dim - first_channel;
     }
+    // Two multiplications, since the product of the factor and a small scale would underflow.
+#pragma unroll
+    for (int index = 0; index < o.kPerRow; ++index)
+      o.at(0, index) = o.at(0, index) * target.factor * v_scale_;
+    const int64_t offset = target.offset + first_channel;
+    const bool is_float32 = target.dtype == DType::float32;
+    if (__any_sync(kAllLanes, !is_float32)) {
+      o.template store_rounded<kDType>(0, static_cast<Element<kDType>*>(target.data) + offset,
+                                       is_float32 ? 0 : v_dim);
+    }
+    if (is_float32) o.store(0, static_cast<float*>(target.data) + offset, v_dim);
   }
 
   const Run& run_;
+  Row rows_[2]{};
   int split_;
   int live_rows_;
   RowState states_[2];
   int both_see_begin_ = 0;  // The keys that neither of this thread's rows has to hide.
   int both_see_end_ = INT32_MAX;
   bool needs_rescale_ = false;  // Some row of the warp has a new or a huge offset in this step.
-  bool scales_first_ = false;
   float scale_ = 1;
   float v_scale_ = 1;
 };

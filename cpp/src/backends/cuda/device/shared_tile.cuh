@@ -16,6 +16,20 @@ __device__ __forceinline__ void copy_async(uint32_t to, unsigned long long from,
                : "memory");
 }
 
+/// Starts a copy of one float.
+__device__ __forceinline__ void copy_async(float& to, const float& from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(&from) : "memory");
+}
+
+/// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but the last kPending groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// Waits for this thread's copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -43,6 +57,27 @@ struct alignas(1024) SharedTile {
   template <int kWidth>
   [[nodiscard]] __device__ const SharedTile<kRows, kWidth>& slice(int index) const {
     return reinterpret_cast<const SharedTile<kRows, kWidth>*>(bytes)[index];
+  }
+
+  /// The tile whose row 0 is this one's `row`, a multiple of 8. Its last rows do not exist.
+  [[nodiscard]] __device__ const SharedTile& from_row(int row) const {
+    return *reinterpret_cast<const SharedTile*>(bytes + row * kRowBytes);
+  }
+
+  /// As `gather`, for rows that have all the channels and lie `stride` bytes apart, from `source` on.
+  template <int kCount>
+  __device__ __forceinline__ void copy_rows(int first_row, const void* source, int64_t stride) {
+    const int own_row = threadIdx.x % kWarpSize / 8;
+    const int chunk = threadIdx.x % 8;
+    auto from = reinterpret_cast<unsigned long long>(source) + own_row * stride + 16 * chunk;
+#pragma unroll
+    for (int row = 0; row < kCount; row += 4, from += 4 * stride) {
+      const uint32_t to = address(row % 8 + own_row, chunk) + (first_row + (row & -8)) * kRowBytes;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        copy_async(to + panel * kPanelBytes, from + panel * kRowBytes, true);
+      }
+    }
   }
 
   /// A warp copies kCount rows from `first_row`, a multiple of 8. Lane first_lane + i knows the source of the

@@ -6,48 +6,79 @@
 
 namespace cascadekv::cuda {
 
+/// What it takes to tell which pairs of a step are visible.
+enum class Masking : int32_t {
+  none,       ///< All are, and the step has all its columns.
+  intervals,  ///< Each row sees an interval of the columns.
+  columns,    ///< The token of each column matters.
+};
+
 /// Some consecutive tokens, for one head. After the last step, `count` is 0.
-struct TreeStep {
+struct alignas(16) TreeStep {
   int32_t first = 0;
   int32_t count = 0;
   int32_t head = 0;
-  bool is_all_visible = false;  ///< It has all its columns, and needs no mask.
+  Masking masking = Masking::none;
 };
 
-/// The queries of a KeyTask, head after head.
+/// The constructor of TreeTile, shared among the lanes of a warp.
+__device__ __forceinline__ TreeTile tile_by_warp(const TreeToken* tokens, int32_t begin, int32_t end,
+                                                 int32_t window) {
+  const int32_t share = ceil_div(end - begin, kWarpSize);
+  const int32_t own = begin + threadIdx.x % kWarpSize * share;
+  TreeTile tile(tokens, own, min(end, own + share), window);
+  tile.begin = begin;
+  tile.end = end;
+  tile.subtree_end = __reduce_max_sync(kAllLanes, tile.subtree_end);
+  tile.common_end = __reduce_min_sync(kAllLanes, tile.common_end);
+  tile.lowest_position = __reduce_min_sync(kAllLanes, tile.lowest_position);
+  tile.highest_position = __reduce_max_sync(kAllLanes, tile.highest_position);
+  return tile;
+}
+
+/// The queries of a KeyTask, downwards, each step for all the heads of a group in turn.
 template <int kColumns>
 class QueryWalk {
  public:
-  __device__ QueryWalk(const TreeTile& keys, const KeyTask& task, int32_t first_head, int32_t heads)
+  __device__ QueryWalk(const TreeTile& keys, const int32_t* chain_begins, const KeyTask& task, int32_t group)
       : keys_(keys),
-        task_(task),
-        first_(task.query_begin),
-        head_(first_head),
-        head_end_(first_head + heads) {}
+        chain_begins_(chain_begins),
+        begin_(task.query_begin),
+        group_(group),
+        head_end_((task.kv_head + 1) * group),
+        step_{.first = task.query_end, .head = head_end_ - 1} {}
 
   __device__ __forceinline__ TreeStep next() {
-    if (head_ == head_end_) return {};
-    TreeStep step{first_, min(kColumns, task_.query_end - first_), head_};
-    step.is_all_visible =
-        first_ >= keys_.end - 1 && first_ + kColumns <= min(keys_.common_end, task_.query_end);
-    if (step.is_all_visible && keys_.window < kMaxCount) {
-      // Positions rise by at most one from token to token.
-      step.is_all_visible = keys_.tokens[first_].position + kColumns - keys_.lowest_position <= keys_.window;
-    }
-    first_ = keys_.query_from(first_ + kColumns);
-    if (first_ >= task_.query_end) {
-      first_ = task_.query_begin;
-      ++head_;
-    }
-    return step;
+    if (++step_.head == head_end_) step_ = step_before(step_.first);
+    return step_;
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ TreeStep step_before(int32_t end) const {
+    const bool has_window = keys_.window < kMaxCount;
+    while (has_window && end > begin_) {  // Skips the queries whose windows begin after the keys.
+      const int32_t excess = keys_.tokens[end - 1].position - keys_.highest_position - keys_.window;
+      if (excess < 0) break;
+      end = max(end - 1 - excess, chain_begins_[end - 1]);
+    }
+    if (end <= begin_) return {.first = begin_, .head = head_end_ - 1};
+    const int32_t first = (end - 1) / kColumns * kColumns;
+    // Positions rise by at most one from token to token.
+    const bool is_in_window =
+        !has_window || keys_.tokens[first].position + kColumns - keys_.lowest_position <= keys_.window;
+    const bool is_below_all = first >= keys_.end - 1 && first + kColumns <= min(keys_.common_end, end);
+    return {first, end - first, head_end_ - group_,
+            !is_in_window  ? Masking::columns
+            : is_below_all ? Masking::none
+                           : Masking::intervals};
+  }
+
   TreeTile keys_;
-  KeyTask task_;
-  int32_t first_;
-  int32_t head_;
+  const int32_t* chain_begins_;
+  int32_t begin_;
+  int32_t group_;
   int32_t head_end_;
+  TreeStep step_;
 };
 
 /// The keys of a tile of queries, downwards: its own tokens, and then the ancestors of its first. Those lie
@@ -69,8 +100,10 @@ class KeyWalk {
     is_above_all_ = is_above_all_ ||
                     (end_ - 1 <= queries_.begin && queries_.tokens[end_ - 1].subtree_end >= queries_.end);
     const bool is_in_window = queries_.highest_position - (first + index_to_position_) < queries_.window;
-    const TreeStep step{first, end_ - first, kv_head_,
-                        is_above_all_ && is_in_window && end_ - first == kColumns};
+    TreeStep step{first, end_ - first, kv_head_, Masking::columns};
+    if (is_in_window && (is_above_all_ || queries_.common_end >= queries_.end)) {
+      step.masking = is_above_all_ && step.count == kColumns ? Masking::none : Masking::intervals;
+    }
     end_ = first;
     return step;
   }

@@ -8,6 +8,17 @@ namespace cascadekv::cuda::hopper {
 
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
 
 /// Makes ordinary writes to shared memory visible to TMA and wgmma, which use the async proxy.
 __device__ __forceinline__ void fence_async_proxy() {
@@ -27,7 +38,13 @@ class MBarrier {
 
   /// One arrival for the whole warp, which must be done with what the barrier guards.
   __device__ void arrive_as_warp() {
-    if (threadIdx.x % kWarpSize == 0) arrive();
+    asm volatile(
+        "{\n"
+        ".reg .pred elected;\n"
+        "elect.sync _|elected, 0xffffffff;\n"
+        "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+        "}" ::"r"(address())
+        : "memory");
   }
 
   __device__ void arrive_expecting(uint32_t bytes) {

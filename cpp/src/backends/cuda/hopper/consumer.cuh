@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/device/launch.cuh"
-#include "backends/cuda/device/online_softmax.cuh"
+#include "backends/cuda/device/mma.cuh"
 #include "backends/cuda/hopper/shared_storage.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 
@@ -11,6 +11,7 @@ namespace cascadekv::cuda::hopper {
 template <typename Traits>
 class Consumer {
   using Shared = SharedStorage<Traits>;
+  using Softmax = OnlineSoftmax<Traits::kFeatures>;
   static constexpr DType kDType = Traits::kDType;
   static constexpr int kVDim = Traits::kVDim;
   static constexpr int kKeys = Traits::kKeys;
@@ -24,92 +25,102 @@ class Consumer {
       const int first_key = warp_uniform(assignment.first_key());
       const int key_end = warp_uniform(assignment.task.item.key_end);
       const int consumers = warp_uniform(assignment.consumers);
-      if ((consumers >> index_ & 1) == 0) {
-        skip(first_key, key_end);
+      if ((consumers >> index_ & 1) == 0) return skip(first_key, key_end, assignment.step_keys(kKeys));
+
+      const bool is_packed = Traits::kPacksHeads && warp_uniform(assignment.packed_heads) != 0;
+      const int head = is_packed ? min(warp(), assignment.packed_heads - 1) : 0;
+      const Task task = assignment.task_of(head);
+      const int thread_rows = assignment.is_thin() || task.rows() <= kPackedRows / 2 ? 1 : 2;
+      const int first_row = assignment.first_row(index_) + 8 * thread_rows * (warp() - head);
+      const bool has_rows = is_packed ? head == warp() : first_row < task.rows();
+      Softmax softmax(run_, task, first_row, warp_uniform(has_rows ? thread_rows : 0));
+      Fragment<kVDim> o[1]{};
+      wait_for_earlier_kernels();
+      softmax.read_scales(task.slice.kv_head);
+      shared_.q_pipelines[index_].wait_until_full(q_state_);
+      if (is_packed) {
+        attend_packed(softmax, o, first_key, key_end);
       } else {
-        attend(assignment, first_key, key_end, consumers == Assignment::kBoth);
+        attend(softmax, o[0], first_key, key_end, consumers == Assignment::kBoth);
       }
+      softmax.template store<kDType>(o[0]);
     });
   }
 
  private:
-  /// After a shuffle, the compiler knows that a branch on the value does not diverge.
-  static __device__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+  static __device__ int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
 
   /// O = softmax(Q K^T) V. The loop is software-pipelined: while the tensor cores add one step's P V, the
-  /// threads find the maximum of the next step's S. `key` is the first key of the latest S.
-  __device__ __forceinline__ void attend(const Assignment& assignment, int key, int key_end, bool is_shared) {
-    const int warp = threadIdx.x / kWarpSize % kWarpgroupWarps;
-    const int thread_rows = assignment.is_thin() ? 1 : 2;
-    const int first_row = assignment.first_row(index_) + 8 * thread_rows * warp;
-    const int live_rows = warp_uniform(first_row < assignment.task.rows() ? thread_rows : 0);
-    const auto is_gathered = [&](int step) {
-      return Traits::kGathers || !assignment.has_whole_subtiles(step, kKeys);
-    };
-    OnlineSoftmax<Traits::kFeatures> softmax(run_, assignment.task, first_row, live_rows);
-    PackedFragment<kKeys> p{};
-    Fragment<kVDim> o{};
-    wait_for_earlier_kernels();
-    softmax.read_scales(assignment.task.slice.kv_head);
+  /// threads find the maximum of the next S. One loop for all steps keeps the code small.
+  __device__ __forceinline__ void attend(Softmax& softmax, Fragment<kVDim>& o, const int first_key,
+                                         int key_end, bool is_shared) {
+    // The first step always needs a fence, for Q. After that, only an item's ragged ends are gathered.
+    const int last_key = first_key + (key_end - 1 - first_key) / kKeys * kKeys;
+    const int ragged_key = key_end % kSubtileKeys == 0 ? first_key : last_key;
     const PingPong ping_pong(index_, is_shared);
-
-    shared_.q_pipelines[index_].wait_until_full(q_state_);
-    const auto prologue = [&](auto& s) {
-      wait_for_k(true);  // Its fence also covers Q, which is always gathered.
-      ping_pong.wait_for_turn();
-      issue_qk<kDType>(s, q(), k());
-      ping_pong.pass_turn();
-      finish_qk<0>(s, key + kKeys >= key_end);
-      softmax.find_max(s, key);
-    };
-    if (Traits::kShortTaskKeys > 0 && key_end - key <= Traits::kShortTaskKeys) {
-      if constexpr (Traits::kShortTaskKeys > 0) {
-        Fragment<Traits::kShortTaskKeys> s;
-        prologue(s);
-        softmax.template exponentiate<kDType>(s, p, o);
-      }
-    } else {
-      Fragment<kKeys> s;
-      [[maybe_unused]] const int first_key = key;
-      [[maybe_unused]] OutputCarry<kVDim> carry;
-      prologue(s);
+    PackedFragment<kKeys> p{};
+    [[maybe_unused]] OutputCarry<kVDim> carry;
 #pragma unroll 1
-      while (true) {
-        softmax.template exponentiate<kDType>(s, p, o);  // P = exp(S - max)
-        if (key + kKeys >= key_end) break;
-        key += kKeys;
-
-        wait_for_k(is_gathered(key));
-        ping_pong.wait_for_turn();
-        issue_qk<kDType>(s, q(), k());  // S = Q K^T, of the next step
-        wait_for_v(is_gathered(key - kKeys));
-        issue_pv<kDType>(o, p, v(), kKeys);  // O += P V
+    for (int key = first_key; key <= last_key; key += kKeys) {
+      Fragment<kKeys> s;
+      wait_for_k(Traits::kGathers || key == first_key || key == ragged_key);
+      ping_pong.wait_for_turn();
+      if (key == first_key) {
+        issue_qk<kDType>(s, q(), k());
         ping_pong.pass_turn();
-
-        finish_qk<1>(s, key + kKeys >= key_end);
-        softmax.find_max(s, key);
-        finish_pv(o);
-        if constexpr (includes(Traits::kFeatures, Features::carry)) {
-          if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
-            softmax.end_span(o, carry, end);
-            p = {};  // P has been used. Saying so lends its registers to the carry.
-          });
-        }
+        wgmma_wait<0>(s);
+      } else {
+        issue_qk<kDType>(s, q(), k());  // S = Q K^T
+        wait_for_v(Traits::kGathers || key == first_key + kKeys);
+        issue_pv<kDType>(o, p, v(), kKeys);  // O += P V, of the step before
+        ping_pong.pass_turn();
+        wgmma_wait<1>(s);
       }
+      release_k(key == last_key);
+      softmax.find_max(s, key);
+      wgmma_wait<0>(o);
+      if (key != first_key) shared_.v_pipeline.release(v_state_);
+      if constexpr (includes(Traits::kFeatures, Features::carry)) {
+        if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
+          softmax.end_span(o, carry, end);
+          p = {};  // P has been used. Saying so lends its registers to the carry.
+        });
+      }
+      softmax.template exponentiate<kDType>(s, p, o);  // P = exp(S - max)
     }
 
-    wait_for_v(is_gathered(key));
+    wait_for_v(Traits::kGathers || last_key == ragged_key);
     ping_pong.wait_for_turn();
-    issue_pv<kDType>(o, p, v(), key_end - key);
+    issue_pv<kDType>(o, p, v(), key_end - last_key);
     ping_pong.pass_last_turn();
-    finish_pv(o);
-    softmax.template store<kDType>(o);
+    wgmma_wait<0>(o);
+    shared_.v_pipeline.release(v_state_);
+  }
+
+  /// Each warp has keys of its own, so it multiplies alone. A wgmma with zero weights for the other heads'
+  /// keys would turn their infinite values into NaN in this head.
+  __device__ __forceinline__ void attend_packed(Softmax& softmax, Fragment<kVDim> (&o)[1], int key,
+                                                int key_end) {
+    constexpr int kWarpKeys = kKeys / kPackedHeads;
+#pragma unroll 1
+    for (; key < key_end; key += kWarpKeys) {
+      Fragment<kWarpKeys> s[1];
+      PackedFragment<kWarpKeys> p[1]{};
+      wait_for_k(false);
+      multiply_qk<kDType>(s, q().from_row(warp() * kPackedRows), k().from_row(warp() * kWarpKeys));
+      release_k(key + kWarpKeys >= key_end);
+      softmax.find_max(s[0], key);
+      softmax.template exponentiate<kDType>(s[0], p[0], o[0]);
+      wait_for_v(false);
+      add_pv<kDType>(o, p, v().from_row(warp() * kWarpKeys), key_end - key);
+      shared_.v_pipeline.release(v_state_);
+    }
   }
 
   /// Releases the tiles of the other consumer's task.
-  __device__ __forceinline__ void skip(int key, int key_end) {
+  __device__ __forceinline__ void skip(int key, int key_end, int step_keys) {
 #pragma unroll 1
-    for (; key < key_end; key += kKeys) {
+    for (; key < key_end; key += step_keys) {
       shared_.k_pipeline.wait_until_full(k_state_);
       shared_.k_pipeline.release(k_state_);
       shared_.v_pipeline.wait_until_full(v_state_);
@@ -136,17 +147,9 @@ class Consumer {
     if (is_gathered) fence_async_proxy();
   }
 
-  /// kLater products were issued after this one, and may go on running.
-  template <int kLater, int kColumns>
-  __device__ __forceinline__ void finish_qk(Fragment<kColumns>& s, bool is_last_step) {
-    wgmma_wait<kLater>(s);
+  __device__ __forceinline__ void release_k(bool is_last_step) {
     shared_.k_pipeline.release(k_state_);
     if (is_last_step) shared_.q_pipelines[index_].release(q_state_);
-  }
-
-  __device__ __forceinline__ void finish_pv(Fragment<kVDim>& o) {
-    wgmma_wait<0>(o);
-    shared_.v_pipeline.release(v_state_);
   }
 
   const Run& run_;

@@ -6,8 +6,9 @@
 
 namespace cascadekv::cuda::hopper {
 
-/// One warp, which gathers a quarter of each step's keys by cp.async. If they are all past the item, it
-/// leaves their rows stale. float8 lands in a staging buffer, and is widened into its tile some steps later.
+/// One warp, which gathers a quarter of each step's keys by cp.async, or one packed head. If they are all
+/// past the item, it leaves their rows stale. float8 lands in a staging buffer, and is widened some steps
+/// later.
 template <typename Traits>
 class GatherProducer {
   using Shared = SharedStorage<Traits>;
@@ -25,15 +26,17 @@ class GatherProducer {
     Place next{};
     shared_.for_each_step(warp_ == 0, [&](const Assignment& assignment, int first_key) {
       const WorkItem& item = assignment.task.item;
-      const int own_key = first_key + warp_ * kWarpKeys + threadIdx.x % kWarpKeys;
+      const int head = assignment.is_packed() ? warp_ : 0;
+      const int warp_key = first_key + (warp_ - head) * kWarpKeys;
+      const int own_key = warp_key + threadIdx.x % kWarpKeys;
       const Place place = first_key == assignment.first_key() ? place_of(run_.schedule, item, own_key) : next;
-      next = place_of(run_.schedule, item, own_key + Traits::kKeys);
-      const bool has_keys = first_key + warp_ * kWarpKeys < item.key_end;
+      next = place_of(run_.schedule, item, own_key + assignment.step_keys(Traits::kKeys));
+      const bool has_keys = warp_key < item.key_end && head < max(1, assignment.packed_heads);
       wait_for_earlier_kernels();
 #pragma unroll 1
-      for (int is_v = 0; is_v < 2; ++is_v) {
+      for (int is_v = 0; is_v < (Traits::kIsLatent ? 1 : 2); ++is_v) {
         load(is_v ? cache.v : cache.k, is_v ? cache.v_dim : cache.qk_dim, place,
-             assignment.task.slice.kv_head, has_keys);
+             assignment.task.slice.kv_head + head, has_keys);
       }
     });
     if constexpr (kWidens) {
@@ -65,14 +68,15 @@ class GatherProducer {
   __device__ __forceinline__ void fill_next_tile(Fill fill) {
     auto& pipeline = is_v_next_ ? shared_.v_pipeline : shared_.k_pipeline;
     pipeline.wait_until_empty(state_);
-    fill((is_v_next_ ? shared_.v : shared_.k)[state_.stage], pipeline.full[state_.stage]);
-    if (is_v_next_) state_.advance();
-    is_v_next_ = !is_v_next_;
+    shared_.with_tile(!is_v_next_, state_.stage,
+                      [&](auto& tile) { fill(tile, pipeline.full[state_.stage]); });
+    if (is_v_next_ || Traits::kIsLatent) state_.advance();
+    is_v_next_ = !is_v_next_ && !Traits::kIsLatent;
   }
 
   __device__ __forceinline__ void widen_oldest() {
     if ((pending_ >> oldest_ & 1) == 0) return;
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStagingBuffers - 1) : "memory");
+    wait_for_copy_groups<kStagingBuffers - 1>();
     fill_next_tile([&](auto& tile, MBarrier& full) {
       if (with_keys_ >> oldest_ & 1) {
         shared_.staged[oldest_][warp_].template widen<Traits::kDType>(tile, first_row());
@@ -83,7 +87,7 @@ class GatherProducer {
 
   /// Makes the staging buffer that was just fetched into the newest.
   __device__ __forceinline__ void commit(bool is_pending, bool has_keys) {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     pending_ = pending_ & ~(1 << oldest_) | is_pending << oldest_;
     with_keys_ = with_keys_ & ~(1 << oldest_) | has_keys << oldest_;
     oldest_ = (oldest_ + 1) % kStagingBuffers;

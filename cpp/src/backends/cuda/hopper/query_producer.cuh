@@ -13,7 +13,7 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
   const int qk_dim = run.arguments.cache.qk_dim;
   uint32_t phases = 0;  // A bit for each consumer's pipeline.
   shared.for_each_assignment([&](const Assignment& assignment) {
-    const int rows = assignment.task.rows();
+    const int rows = assignment.is_packed() ? assignment.packed_heads * kPackedRows : assignment.task.rows();
     const int spacing = assignment.is_thin() ? 2 : 1;  // A thin task fills every other 8 rows of the tile.
     // All rows are looked up first, since a lookup would queue behind the copies. `sources` shifts,
     // since registers cannot be indexed.
@@ -22,7 +22,9 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
     for (int first_row = (rows - 1) & -kWarpSize; first_row >= 0; first_row -= kWarpSize) {
 #pragma unroll
       for (int pass = std::size(sources) - 1; pass > 0; --pass) sources[pass] = sources[pass - 1];
-      sources[0] = q_source(run.arguments.q, row_of(run.schedule, assignment.task, first_row + lane));
+      const int head = assignment.is_packed() ? (first_row + lane) / kPackedRows : 0;
+      const Row row = row_of(run.schedule, assignment.task_of(head), first_row + lane - head * kPackedRows);
+      sources[0] = q_source(run.arguments.q, row);
     }
     wait_for_earlier_kernels();
 #pragma unroll 1
@@ -35,7 +37,7 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
         pipeline.wait_until_empty({0, phases >> consumer & 1});
         phases ^= 1 << consumer;
       }
-      auto& tile = shared.q[consumer];
+      auto& tile = shared.q[Shared::kIsWide ? 0 : consumer];
       if (first_row + kWarpSize <= rows && spacing == 1) {
         tile.template gather<kWarpSize>(row, sources[0], qk_dim);
       } else {

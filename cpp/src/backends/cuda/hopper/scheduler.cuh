@@ -6,42 +6,62 @@
 
 namespace cascadekv::cuda::hopper {
 
-/// Short tasks are drawn several at a time, since a draw takes longer than one of them. They are the heads of
-/// an item, so all but the first find its tables in L1. The schedule's last tasks still go singly.
-__device__ __forceinline__ unsigned tasks_to_draw(const Task& last, unsigned left, int keys_per_step) {
-  constexpr unsigned kMostTasks = 8;
-  const bool is_short =
-      last.rows() <= kConsumerRows && last.item.key_end - last.item.key_begin <= keys_per_step;
-  return is_short ? min(max(left / (4 * gridDim.x), 1U), kMostTasks) : 1;
-}
+/// Numbers what the blocks draw: the schedule's tasks, except that those of its short items are packed.
+class Draws {
+ public:
+  __device__ explicit Draws(const Run& run)
+      : schedule_(run.schedule),
+        packs_per_item_(ceil_div(schedule_.slicing.count, kPackedHeads)),
+        unpacked_(run.tasks() - run.short_items() * schedule_.slicing.count),
+        count_(unpacked_ + run.short_items() * packs_per_item_) {}
+
+  [[nodiscard]] __device__ unsigned count() const { return count_; }
+
+  struct Draw {
+    int32_t first_task;
+    int32_t packed_heads;  ///< As in Assignment.
+  };
+
+  __device__ Draw operator[](int32_t number) const {
+    if (number < unpacked_) return {number, 0};
+    const auto [item, pack] = divide(number - unpacked_, packs_per_item_);
+    return {unpacked_ + item * schedule_.slicing.count + pack * kPackedHeads,
+            min(kPackedHeads, schedule_.slicing.count - pack * kPackedHeads)};
+  }
+
+ private:
+  const ScheduleView& schedule_;
+  int32_t packs_per_item_;
+  int32_t unpacked_;
+  int32_t count_;
+};
 
 /// One thread. It draws a task only when the K producer is about to need one, which keeps the blocks' loads
 /// even. Narrow tasks go to the two consumers in turn, so that one's epilogue overlaps the other's prologue.
-template <typename Shared>
-__device__ __forceinline__ void schedule_tasks(const Run& run, Shared& shared) {
-  const unsigned tasks = run.tasks();
-  const bool uses_counter = tasks > gridDim.x;
-  PipelineState<Shared::kAssignments> at;
+/// With wide heads, the first consumer leads in every task.
+template <typename Traits>
+__device__ __forceinline__ void schedule_tasks(const Run& run, SharedStorage<Traits>& shared) {
+  const Draws draws(run);
+  const bool uses_counter = draws.count() > gridDim.x;
+  PipelineState<SharedStorage<Traits>::kAssignments> at;
   int next_narrow = 1;
-  unsigned index = blockIdx.x;
-  unsigned drawn_end = index + 1;
-  for (uint32_t parity = 0; index < tasks; parity ^= 1, at.advance()) {
-    const Task task = run.schedule.task(index);
-    const bool is_wide = task.rows() > kConsumerRows;
-    shared.assignments[at.stage] = Assignment{task, is_wide ? Assignment::kBoth : next_narrow};
+  unsigned number = blockIdx.x;
+  int32_t head = 0;  // Of a draw that is taken head by head.
+  for (uint32_t parity = 0; number < draws.count(); parity ^= 1) {
+    const auto [first_task, packed_heads] = draws[number];
+    const Task task = run.schedule.task(first_task + head);
+    const bool takes_both = task.rows() > kConsumerRows;
+    shared.assignments[at.stage] = {task, takes_both ? Assignment::kBoth : next_narrow, packed_heads};
     shared.assigned[at.stage].arrive();
-    if (!is_wide) next_narrow ^= Assignment::kBoth;
+    at.advance();
+    if (!takes_both && !Traits::kIsWide) next_narrow ^= Assignment::kBoth;
 
-    const unsigned count = tasks_to_draw(task, tasks - index, Shared::kKeys);
     shared.wants_task.wait(parity);
-    if (++index < drawn_end) continue;
-    if (!uses_counter) {
-      index = tasks;
-      continue;
-    }
+    if (!Traits::kPacksHeads && ++head < packed_heads) continue;
+    if (!uses_counter) break;
+    head = 0;
     wait_for_earlier_kernels();
-    index = gridDim.x + atomicAdd(&run.counters->tasks_drawn, count);
-    drawn_end = index + count;
+    number = gridDim.x + atomicAdd(&run.counters->tasks_drawn, 1);
   }
   shared.assignments[at.stage].consumers = Assignment::kNobody;
   shared.assigned[at.stage].arrive();

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cuda/device/float8_rows.cuh"
+#include "backends/cuda/device/online_softmax.cuh"
 #include "backends/cuda/hopper/barriers.cuh"
 
 namespace cascadekv::cuda::hopper {
@@ -15,13 +16,25 @@ struct Assignment {
 
   Task task;
   int consumers;  ///< A bit for each.
+  /// Unless it is 0, the task is packed: it stands for this many KV heads, from its own on. Each has a
+  /// quarter of the rows of Q, K and V's tiles.
+  int packed_heads;
 
+  [[nodiscard]] __device__ bool is_packed() const { return packed_heads != 0; }
   /// A thin task has 8 rows in each warp, where others have 16.
-  [[nodiscard]] __device__ bool is_thin() const { return task.rows() <= kThinRows; }
+  [[nodiscard]] __device__ bool is_thin() const { return !is_packed() && task.rows() <= kThinRows; }
   [[nodiscard]] __device__ int first_row(int consumer) const {
     return consumers == kBoth ? consumer * kConsumerRows : 0;
   }
+  /// The task of one of the packed heads.
+  [[nodiscard]] __device__ Task task_of(int head) const {
+    const HeadSlice& slice = task.slice;
+    return {task.item, {slice.kv_head + head, slice.first_head + head * slice.heads, slice.heads}};
+  }
   [[nodiscard]] __device__ int first_key() const { return task.item.key_begin & -kSubtileKeys; }
+  [[nodiscard]] __device__ int step_keys(int tile_keys) const {
+    return is_packed() ? tile_keys / kPackedHeads : tile_keys;
+  }
   /// Whether each subtile of a step lies wholly inside the item or wholly outside it. One that the item
   /// covers in part is gathered row by row, with zeros for the rest.
   [[nodiscard]] __device__ bool has_whole_subtiles(int first_key, int keys) const {
@@ -31,39 +44,70 @@ struct Assignment {
   }
 };
 
+/// One step's softmax, as each thread of the first consumer hands it to its twin in the second.
+template <typename Traits>
+struct Handover {
+  Vector<uint32_t, 4> weights[Traits::kKeys / kSubtileKeys][kWarpgroupThreads];
+  typename OnlineSoftmax<Traits::kFeatures>::Progress progress[kWarpgroupThreads];
+};
+
 template <typename Traits>
 struct SharedStorage {
+  static constexpr bool kIsWide = Traits::kIsWide;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kStages = Traits::kStages;
   /// The scheduler is one task ahead of the K producer, and that is at most kStages + kStagedSteps + 2 ahead
   /// of the slowest warp, so an assignment is never overwritten unread.
   static constexpr int kAssignments = kStages + Traits::kStagedSteps + 5;
-  static constexpr int kProducerThreads = Traits::kGathers ? kWarpgroupThreads : kWarpSize;
+  static constexpr int kProducerThreads =
+      Traits::kGathers ? kWarpgroupThreads : kWarpSize * (Traits::kIsLatent ? 2 : 1);
 
-  static_assert(Traits::kQkDim == Traits::kVDim, "the producers fill K and V tiles with the same code");
-  using KvTile = SharedTile<kKeys, Traits::kQkDim>;
-  using StagedTile = Float8Rows<kKeys / kWarpgroupWarps, Traits::kQkDim>[kWarpgroupWarps];
+  using StagedTile =
+      Float8Rows<kKeys / kWarpgroupWarps, Traits::kStagedSteps == 0 ? 64 : Traits::kQkDim>[kWarpgroupWarps];
   using KvState = PipelineState<kStages>;
 
-  SharedTile<kConsumerRows, Traits::kQkDim> q[kConsumers];
+  SharedTile<kConsumerRows, Traits::kQkDim> q[kIsWide ? 1 : kConsumers];
   SharedTile<kKeys, Traits::kQkDim> k[kStages];
-  SharedTile<kKeys, Traits::kVDim> v[kStages];
+  std::array<SharedTile<kKeys, Traits::kVDim>, Traits::kIsLatent ? 0 : kStages> v;
   std::array<StagedTile, 2 * Traits::kStagedSteps> staged;  ///< float8 K and V in turn.
+  std::array<Handover<Traits>, kIsWide ? 1 : 0> handover;
   Assignment assignments[kAssignments];
 
   Pipeline<1> q_pipelines[kConsumers];
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;
+  Pipeline<1> handover_pipeline;
   MBarrier assigned[kAssignments];
   MBarrier wants_task;
+
+  /// Calls action(tile), with the same code for K and V if their tiles are alike.
+  template <typename Action>
+  __device__ __forceinline__ void with_tile(bool is_k, int stage, Action action) {
+    if constexpr (Traits::kIsLatent) {
+      action(k[stage]);
+    } else if constexpr (Traits::kQkDim == Traits::kVDim) {
+      action((is_k ? k : v.data())[stage]);
+    } else if (is_k) {
+      action(k[stage]);
+    } else {
+      action(v[stage]);
+    }
+  }
 
   __device__ void init_barriers() {
     for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupWarps);
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
     v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
+    if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupWarps);
     for (MBarrier& barrier : assigned) barrier.init(1);
     wants_task.init(1);
     fence_async_proxy();
+  }
+
+  /// If the variant cannot pack heads, this leaves the compiler no code for that.
+  [[nodiscard]] __device__ Assignment assignment_at(int stage) const {
+    const Assignment& stored = assignments[stage];
+    return {stored.task, stored.consumers, Traits::kPacksHeads ? stored.packed_heads : 0};
   }
 
   /// Calls action(assignment) for each task of this block.
@@ -71,7 +115,7 @@ struct SharedStorage {
   __device__ __forceinline__ void for_each_assignment(Action action) const {
     for (PipelineState<kAssignments> at;; at.advance()) {
       assigned[at.stage].wait(at.phase);
-      const Assignment assignment = assignments[at.stage];
+      const Assignment assignment = assignment_at(at.stage);
       if (assignment.consumers == Assignment::kNobody) return;
       action(assignment);
     }
@@ -83,9 +127,10 @@ struct SharedStorage {
   __device__ __forceinline__ void for_each_step(bool asks, Action action) {
     for_each_assignment([&](const Assignment& assignment) {
       const int key_end = assignment.task.item.key_end;
+      const int step = assignment.step_keys(kKeys);
       bool must_ask = asks;
-      for (int first_key = assignment.first_key(); first_key < key_end; first_key += kKeys) {
-        if (must_ask && first_key + 2 * kKeys >= key_end) {
+      for (int first_key = assignment.first_key(); first_key < key_end; first_key += step) {
+        if (must_ask && first_key + 2 * step >= key_end) {
           wants_task.arrive_as_warp();
           must_ask = false;
         }

@@ -8,9 +8,6 @@
 namespace cascadekv::cuda::hopper {
 namespace {
 
-/// The 128-byte swizzle repeats every 8 rows.
-constexpr int kFewestBoxRows = 8;
-
 bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int dim, int box_rows) {
   static const auto encode_tiled =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));

@@ -7,6 +7,9 @@
 
 namespace cascadekv::cuda::hopper {
 
+/// The 128-byte swizzle repeats every 8 rows.
+inline constexpr int kFewestBoxRows = 8;
+
 /// A box is 64 channels of `box_rows` consecutive slots of one page and head.
 struct TensorMaps {
   CUtensorMap k;

@@ -15,22 +15,26 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool evicts_first) {
   return evicts_first ? first : normal;
 }
 
-/// One warp, for K or for V. Each lane issues one TMA box of a step.
+/// One warp, for K or for V. A few lanes share each row of a step's boxes, and take its panels in turn.
+/// A latent cache has no V, so both warps share the panels of K: one takes long to issue so many boxes.
 /// Subtiles past the item stay stale: their scores are replaced, and their values are not multiplied.
 template <typename Traits>
 class TmaProducer {
   using Shared = SharedStorage<Traits>;
-  using Tile = typename Shared::KvTile;
+  using Panel = SharedTile<Shared::kKeys, 64>;
   static constexpr int kKeys = Shared::kKeys;
+  static constexpr bool kIsLatent = Traits::kIsLatent;
+  static constexpr int kMostPanels = Traits::kQkDim / Panel::kPanelChannels;
+  static constexpr int kRowLanes = std::min(kMostPanels, kWarpSize* kFewestBoxRows / kKeys);
 
  public:
   __device__ TmaProducer(const Run& run, const TensorMaps& maps, Shared& shared, bool is_k)
       : run_(run),
         shared_(shared),
-        map_(is_k ? maps.k : maps.v),
+        map_(is_k || kIsLatent ? maps.k : maps.v),
         box_rows_(maps.box_rows),
         is_k_(is_k),
-        pipeline_(is_k ? shared.k_pipeline : shared.v_pipeline) {}
+        pipeline_(is_k || kIsLatent ? shared.k_pipeline : shared.v_pipeline) {}
 
   __device__ __forceinline__ void run_tasks() {
     if (lane() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");
@@ -43,57 +47,67 @@ class TmaProducer {
   }
 
  private:
+  /// This lane's boxes of a step. Their place is nowhere if it has none.
+  struct Boxes {
+    Place place;
+    int kv_head;
+  };
+
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ int box_channel() { return lane() % Tile::kPanels * Tile::kPanelChannels; }
-  [[nodiscard]] __device__ int box_row() const { return lane() / Tile::kPanels * box_rows_; }
+  [[nodiscard]] __device__ int box_row() const { return lane() / kRowLanes * box_rows_; }
 
-  [[nodiscard]] __device__ Tile& tile() const { return (is_k_ ? shared_.k : shared_.v)[state_.stage]; }
-
-  [[nodiscard]] __device__ const void* source_of(Place place, const Assignment& assignment) const {
-    const CacheView& cache = run_.arguments.cache;
-    return kv_source(is_k_ ? cache.k : cache.v, place, assignment.task.slice.kv_head);
+  /// Calls action(panel) for each of this lane's.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_panel(Action action) const {
+    const int panels = (is_k_ || kIsLatent ? Traits::kQkDim : Traits::kVDim) / Panel::kPanelChannels;
+#pragma unroll
+    for (int first = 0; first < kMostPanels; first += kRowLanes * (kIsLatent ? 2 : 1)) {
+      const int panel = first + lane() % kRowLanes + (kIsLatent && !is_k_ ? kRowLanes : 0);
+      if (kRowLanes == kMostPanels || panel < panels) action(panel);
+    }
   }
 
-  /// Waits for the next stage to be empty, and returns the barrier that says when it is full.
-  __device__ MBarrier& acquire_stage() const {
-    pipeline_.wait_until_empty(state_);
-    return pipeline_.full[state_.stage];
-  }
-
-  /// This lane's box of a step, or nowhere.
-  [[nodiscard]] __device__ Place box_of(const WorkItem& item, int first_key) const {
-    const int subtile = first_key + (box_row() & -kSubtileKeys);
-    const bool has_box =
-        box_row() < kKeys && subtile >= item.key_begin && subtile + kSubtileKeys <= item.key_end;
-    return place_of(run_.schedule, item, has_box ? first_key + box_row() : -1);
+  [[nodiscard]] __device__ Boxes boxes_of(const Assignment& assignment, int first_key) const {
+    const WorkItem& item = assignment.task.item;
+    const int head = assignment.is_packed() ? box_row() / (kKeys / kPackedHeads) : 0;
+    const int key = first_key + box_row() - head * (kKeys / kPackedHeads);
+    const int subtile = key & -kSubtileKeys;
+    const bool has_boxes = box_row() < kKeys && head < max(1, assignment.packed_heads) &&
+                           subtile >= item.key_begin && subtile + kSubtileKeys <= item.key_end;
+    return {place_of(run_.schedule, item, has_boxes ? key : -1), assignment.task.slice.kv_head + head};
   }
 
   /// Runs before the PDL wait, while memory is idle. That is safe, since L2 is coherent with whatever the
   /// earlier kernel still writes.
   __device__ __forceinline__ void prefetch_first_step() const {
     shared_.assigned[0].wait(0);
-    const Assignment& first = shared_.assignments[0];
+    const Assignment first = shared_.assignment_at(0);
     if (first.consumers == Assignment::kNobody) return;
-    const Place box = box_of(first.task.item, first.first_key());
-    if (box.page == Place::kNowhere) return;
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map_),
-                 "r"(box_channel()), "r"(box.slot), "r"(first.task.slice.kv_head), "r"(box.page)
-                 : "memory");
+    const Boxes boxes = boxes_of(first, first.first_key());
+    if (boxes.place.page == Place::kNowhere) return;
+    for_each_panel([&](int panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map_),
+                   "r"(panel * Panel::kPanelChannels), "r"(boxes.place.slot), "r"(boxes.kv_head),
+                   "r"(boxes.place.page)
+                   : "memory");
+    });
   }
 
   __device__ __forceinline__ void copy_step(const Assignment& assignment, int first_key) {
-    const WorkItem& item = assignment.task.item;
-    const Place box = box_of(item, first_key);
-    const bool has_box = box.page != Place::kNowhere;
-    const uint32_t box_bytes = has_box ? box_rows_ * Tile::kRowBytes : 0;
-    MBarrier& full = acquire_stage();
-    const bool is_whole = assignment.has_whole_subtiles(first_key, kKeys);
+    const Boxes boxes = boxes_of(assignment, first_key);
+    const bool has_boxes = boxes.place.page != Place::kNowhere;
+    uint32_t bytes = 0;
+    for_each_panel([&](int /*panel*/) { bytes += has_boxes ? box_rows_ * Panel::kRowBytes : 0; });
+    pipeline_.wait_until_empty(state_);
+    MBarrier& full = pipeline_.full[state_.stage];
+    const bool is_whole =
+        (kIsLatent && !is_k_) || assignment.has_whole_subtiles(first_key, assignment.step_keys(kKeys));
     if (is_whole) {
-      full.arrive_expecting(box_bytes);
+      full.arrive_expecting(bytes);
     } else {
-      full.expect(box_bytes);
+      full.expect(bytes);
     }
-    if (has_box) copy_box(box, assignment, full);
+    if (has_boxes) copy_boxes(boxes, assignment, full);
     if (is_whole) return;
     gather_edges(assignment, first_key);
     full.arrive_after_copies();
@@ -102,28 +116,41 @@ class TmaProducer {
   /// Gathers the subtiles in which the item begins and ends. Half of the lanes look up the keys of each.
   __device__ __forceinline__ void gather_edges(const Assignment& assignment, int first_key) const {
     const WorkItem& item = assignment.task.item;
+    const CacheView& cache = run_.arguments.cache;
+    const int step_keys = assignment.step_keys(kKeys);
     const int last_row = (item.key_end & -kSubtileKeys) - first_key;
-    const bool gathers_last = item.key_end % kSubtileKeys != 0 && last_row < kKeys;
+    const bool gathers_last = item.key_end % kSubtileKeys != 0 && last_row < step_keys;
     const bool gathers_first = first_key < item.key_begin && last_row > 0;
     const int row = lane() < kSubtileKeys ? lane() : last_row + lane() - kSubtileKeys;
-    const void* source = source_of(place_of(run_.schedule, item, first_key + row), assignment);
-    const int dim = is_k_ ? run_.arguments.cache.qk_dim : run_.arguments.cache.v_dim;
+    const Place place = place_of(run_.schedule, item, first_key + row);
 #pragma unroll 1
-    for (int edge = gathers_first ? 0 : 1; edge < (gathers_last ? 2 : 1); ++edge) {
-      tile().template gather<kSubtileKeys>(edge * last_row, source, dim, edge * kSubtileKeys);
+    for (int head = 0; head < max(1, assignment.packed_heads); ++head) {
+      const void* source = kv_source(is_k_ ? cache.k : cache.v, place, assignment.task.slice.kv_head + head);
+#pragma unroll 1
+      for (int edge = gathers_first ? 0 : 1; edge < (gathers_last ? 2 : 1); ++edge) {
+        shared_.with_tile(is_k_, state_.stage, [&](auto& tile) {
+          tile.template gather<kSubtileKeys>(head * step_keys + edge * last_row, source,
+                                             is_k_ ? cache.qk_dim : cache.v_dim, edge * kSubtileKeys);
+        });
+      }
     }
   }
 
-  __device__ __forceinline__ void copy_box(Place box, const Assignment& assignment,
-                                           const MBarrier& full) const {
+  __device__ __forceinline__ void copy_boxes(const Boxes& boxes, const Assignment& assignment,
+                                             const MBarrier& full) const {
     // Keys that only this task reads should leave L2 before queries and partial states do.
-    const bool is_streamed = assignment.task.item.band_size == 1 && assignment.consumers != Assignment::kBoth;
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile().address(box_row(), box_channel() / 8)),
-        "l"(&map_), "r"(box_channel()), "r"(box.slot), "r"(assignment.task.slice.kv_head), "r"(box.page),
-        "r"(full.address()), "l"(cache_policy(is_streamed))
-        : "memory");
+    const bool is_streamed = assignment.task.item.band_size == 1 && run_.schedule.slicing.per_group == 1 &&
+                             assignment.consumers != Assignment::kBoth;
+    uint32_t row_address;
+    shared_.with_tile(is_k_, state_.stage, [&](auto& tile) { row_address = tile.address(box_row(), 0); });
+    for_each_panel([&](int panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(row_address + panel * Panel::kPanelBytes),
+          "l"(&map_), "r"(panel * Panel::kPanelChannels), "r"(boxes.place.slot), "r"(boxes.kv_head),
+          "r"(boxes.place.page), "r"(full.address()), "l"(cache_policy(is_streamed))
+          : "memory");
+    });
   }
 
   const Run& run_;

@@ -17,39 +17,58 @@ inline constexpr int kThinRows = kConsumerRows / 2;  ///< Up to here, a thread's
 inline constexpr int kTileRows = kConsumers * kConsumerRows;
 inline constexpr int kSubtileKeys = 16;  ///< The K of wgmma. Steps start at a multiple of it.
 
-/// See carry.cuh. Adding a key truncates up to 2^-25 of an accumulator, so a span loses at most 2^-11 in
-/// float16, and 2^-9 in bfloat16, whose accuracy bound is eight times as wide.
-constexpr int span_keys(DType dtype) { return dtype == DType::float16 ? 16384 : 65536; }
+/// A short item is too small to fill a step, so one task takes it for several KV heads, a warp for each.
+inline constexpr int kPackedHeads = 4;
+inline constexpr int kPackedRows = kConsumerRows / kPackedHeads;
+inline constexpr int kMaxPackedKeys = 64;
 
 struct TileShape {
   int qk_dim;
   int v_dim;
-  int keys;             ///< In one step.
-  int short_task_keys;  ///< A task of up to this many keys scores only that many. 0: no room for the code.
-  int stages;           ///< Of the K pipeline, and of the V pipeline.
-  int float8_stages;    ///< The same with float8, whose staging buffers take the room of some stages.
-  int staged_steps;     ///< Steps of float8 that are in flight, or wait to be widened.
+  int keys;           ///< In one step.
+  int stages;         ///< Of the K pipeline, and of the V pipeline.
+  int float8_stages;  ///< The same with float8, whose staging buffers take the room of some stages.
+  int staged_steps;   ///< Steps of float8 that are in flight, or wait to be widened.
   /// For each thread, with TMA. 208 and 40 leave the SM enough for one block of the merge kernel.
   int consumer_registers;
   int producer_registers;
+
+  /// Such shapes take no float8, and have only the basic variants.
+  [[nodiscard]] constexpr bool is_unequal() const { return qk_dim != v_dim; }
+  /// The output does not fit in one consumer's registers, so both have all the rows and half of the channels.
+  [[nodiscard]] constexpr bool is_wide() const { return v_dim > 256; }
+  [[nodiscard]] constexpr int rows() const { return is_wide() ? kConsumerRows : kTileRows; }
 };
 
 /// Each is instantiated in a file of its own, such as dim64.cu.
-inline constexpr std::array<TileShape, 3> kTileShapes{{
-    // qk_dim, v_dim, keys, short_task_keys, stages, float8_stages, staged_steps, registers
-    {64, 64, 128, 32, 6, 4, 4, 208, 40},
-    {128, 128, 128, 32, 3, 2, 2, 208, 40},
-    {256, 256, 64, 0, 2, 2, 1, 224, 56},
+inline constexpr std::array<TileShape, 5> kTileShapes{{
+    // qk_dim, v_dim, keys, stages, float8_stages, staged_steps, registers
+    {64, 64, 128, 6, 4, 4, 208, 40},
+    {128, 128, 128, 3, 2, 2, 208, 40},
+    {192, 128, 128, 2, 0, 0, 208, 40},
+    {256, 256, 64, 2, 2, 1, 224, 56},
+    {576, 512, 64, 1, 0, 0, 224, 56},
 }};
 
-inline constexpr int kWideKeys = 64;  ///< In a step of device/wide_heads.cuh.
+/// If no shape takes these, the number of shapes.
+constexpr std::size_t shape_index_for(int qk_dim, int v_dim, DType kv_dtype) {
+  if (kv_dtype == DType::float8_e4m3fn) qk_dim = v_dim = std::max(qk_dim, v_dim);
+  const std::size_t index = shape_index(kTileShapes, qk_dim, v_dim);
+  const bool lacks_float8 = index < kTileShapes.size() && kTileShapes[index].is_unequal();
+  return kv_dtype == DType::float8_e4m3fn && lacks_float8 ? kTileShapes.size() : index;
+}
 
 inline constexpr std::array<BackwardShape, 3> kBackwardShapes{{
-    // dim, warpgroups, columns
-    {64, 2, 64},
-    {128, 2, 64},
-    {256, 2, 32},
+    // dim, rows, query_step, key_step
+    {64, kTileRows, 64, 128},
+    {128, kTileRows, 64, 128},
+    {256, kTileRows, 32, 32},
 }};
+
+/// Whether the dQ of a step's queries is made of blocks, at most one for each consumer.
+constexpr bool can_add_grad_q(const BackwardShape& shape) {
+  return shape.query_step == kGradQBlock && shape.dim <= kConsumers * kGradQBlock;
+}
 
 /// How K and V reach shared memory.
 enum class KvPath : std::uint8_t {
@@ -62,36 +81,43 @@ struct Variant {
   std::string_view name;
   KvPath path;
   Features features;
+  bool is_basic = false;
 };
 
 /// A run takes the first that has its path and includes its features. Rare forms share the `all` variants,
-/// since each row here costs six kernels.
+/// since each row here costs six kernels or more.
 inline constexpr std::array<Variant, 9> kVariants{{
     {"tma+short", KvPath::tma, Features::none},  // Even unused, the carry costs 0.1 us a launch.
-    {"tma", KvPath::tma, Features::carry},
+    {"tma", KvPath::tma, Features::carry, true},
     {"tma+softcap", KvPath::tma, Features::carry | Features::softcap},
     {"tma+mask", KvPath::tma, Features::carry | Features::mask},
-    {"tma+all", KvPath::tma, Features::all},
+    {"tma+all", KvPath::tma, Features::all, true},
     {"gather", KvPath::gather, Features::carry},
-    {"gather+all", KvPath::gather, Features::all},
+    {"gather+all", KvPath::gather, Features::all, true},
     {"float8", KvPath::float8, Features::carry | Features::scales},
     {"float8+all", KvPath::float8, Features::all},
 }};
 
 /// Everything about one kernel that is known at compile time.
-template <DType kDTypeOfQ, int kPaddedQkDim, int kPaddedVDim, KvPath kKvPath, Features kItsFeatures>
+template <DType kDTypeOfQ, int kPaddedQkDim, int kPaddedVDim, bool kVIsInK, KvPath kKvPath,
+          Features kItsFeatures>
 struct KernelTraits {
   static constexpr DType kDType = kDTypeOfQ;
   static constexpr int kQkDim = kPaddedQkDim;
   static constexpr int kVDim = kPaddedVDim;
+  /// V is the start of K, so only K is loaded, into twice the stages.
+  static constexpr bool kIsLatent = kVIsInK;
   static constexpr KvPath kPath = kKvPath;
   static constexpr Features kFeatures = kItsFeatures;
 
   static constexpr TileShape kShape = kTileShapes[shape_index(kTileShapes, kQkDim, kVDim)];
+  static constexpr bool kIsWide = kShape.is_wide();
   static constexpr int kKeys = kShape.keys;
-  static constexpr int kStages = kPath == KvPath::float8 ? kShape.float8_stages : kShape.stages;
+  static constexpr int kStages =
+      kPath == KvPath::float8 ? kShape.float8_stages : kShape.stages * (kIsLatent ? 2 : 1);
   static constexpr int kStagedSteps = kPath == KvPath::float8 ? kShape.staged_steps : 0;
-  static constexpr int kShortTaskKeys = includes(Features::carry, kFeatures) ? kShape.short_task_keys : 0;
+  /// Other variants have no room for the code, so they take the heads of a short item one by one.
+  static constexpr bool kPacksHeads = includes(Features::carry, kFeatures) && kQkDim <= 128;
 
   /// Warpgroup 0 schedules and produces, the next kConsumers consume, and one more may gather.
   static constexpr bool kGathers = kPath != KvPath::tma;

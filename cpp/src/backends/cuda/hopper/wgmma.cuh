@@ -62,6 +62,12 @@ __device__ __forceinline__ void multiply_shared(float* sums, std::uint64_t left,
   }
 }
 
+/// sums [64, 64] = the transpose of left [16, 64] x right [16, 64], plus the old sums if kAdds.
+template <DType kDType, bool kAdds>
+__device__ __forceinline__ void multiply_transposed(float* sums, std::uint64_t left, std::uint64_t right) {
+  CASCADEKV_WGMMA(64, 32, "%32, %33, %34, 1, 1, 1, 1", "l"(left), "l"(right), "n"(int{kAdds}))
+}
+
 /// sums [64, kColumns] += left [64, 16] x right [16, kColumns], with `left` in registers.
 template <DType kDType, int kColumns>
 __device__ __forceinline__ void multiply_registers(float* sums, const uint32_t* left, std::uint64_t right) {
@@ -109,10 +115,10 @@ __device__ __forceinline__ void wgmma_wait(Fragment<kColumns>& result) {
   fence_registers(result);
 }
 
-/// Starts S = Q K^T, for the tile's first kKeys keys.
-template <DType kDType, int kKeys, int kTileKeys, int kQkDim>
+/// Starts S = Q K^T.
+template <DType kDType, int kKeys, int kQkDim>
 __device__ __forceinline__ void issue_qk(Fragment<kKeys>& s, const SharedTile<kConsumerRows, kQkDim>& q,
-                                         const SharedTile<kTileKeys, kQkDim>& k) {
+                                         const SharedTile<kKeys, kQkDim>& k) {
   const Descriptor left(q);
   const Descriptor right(k);
   wgmma_fence();

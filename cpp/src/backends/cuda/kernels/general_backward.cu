@@ -135,9 +135,9 @@ __device__ void differentiate(const BackwardArguments& arguments, const Entry& q
   float logit = weight * arguments.scale;
   gradient -= query.delta;
   if (arguments.softcap != 0) {
-    logit = SoftCap(arguments.softcap).apply(logit);
-    const float tanh = logit * (1 / arguments.softcap);
-    gradient *= (1 - tanh) * (1 + tanh);
+    const SoftCap softcap(arguments.softcap);
+    logit = softcap.apply(logit);
+    gradient *= softcap.slope_at(logit);
   }
   const float exponent = logit - query.lse;  // Rounding can put a huge logit above its row's LSE.
   const bool is_visible = key.index <= query.index && query.index < key.token.subtree_end &&

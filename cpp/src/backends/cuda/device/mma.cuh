@@ -1,11 +1,12 @@
 // The two products of attention as mma.sync: matrix products of a warp, over SharedTiles.
 #pragma once
 
-#include "backends/cuda/ampere/traits.h"
 #include "backends/cuda/device/fragment.cuh"
 #include "backends/cuda/device/shared_tile.cuh"
 
-namespace cascadekv::cuda::ampere {
+namespace cascadekv::cuda {
+
+inline constexpr int kMmaRows = 16;
 
 /// Four 8 x 8 matrices, whose rows lanes 0-7, 8-15, 16-23 and 24-31 address.
 template <bool kTransposed>
@@ -39,42 +40,54 @@ __device__ __forceinline__ void multiply_add(float* sums, const uint32_t* left, 
 #undef CASCADEKV_MMA
 }
 
-/// S = Q K^T, for the warp's rows.
-template <DType kDType, int kKeys, int kQkDim>
-__device__ __forceinline__ Fragment<kKeys> multiply_qk(const SharedTile<kTileRows, kQkDim>& q, int first_row,
-                                                       const SharedTile<kKeys, kQkDim>& k) {
+/// S = Q K^T, for the first rows and keys of the tiles. Each load of K serves all the blocks of 16 rows.
+template <DType kDType, int kKeys, int kBlocks, int kTileRows, int kTileKeys, int kQkDim>
+__device__ __forceinline__ void multiply_qk(Fragment<kKeys> (&s)[kBlocks],
+                                            const SharedTile<kTileRows, kQkDim>& q,
+                                            const SharedTile<kTileKeys, kQkDim>& k) {
   const int lane = threadIdx.x % kWarpSize;
-  Fragment<kKeys> s{};
+#pragma unroll
+  for (Fragment<kKeys>& block : s) block = {};
 #pragma unroll
   for (int chunk = 0; chunk < kQkDim / 8; chunk += 2) {
-    uint32_t left[4];
-    load_matrices<false>(left, q.address(first_row + lane % 16, chunk + lane / 16));
+    uint32_t left[kBlocks][4];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      load_matrices<false>(left[block], q.from_row(kMmaRows * block).address(lane % 16, chunk + lane / 16));
+    }
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t right[4];
-      load_matrices<false>(right, k.address(key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-      multiply_add<kDType>(s.values + key / 2, left, right);
-      multiply_add<kDType>(s.values + key / 2 + 4, left, right + 2);
+      load_matrices<false>(right, k.from_row(key).address(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        multiply_add<kDType>(s[block].values + key / 2, left[block], right);
+        multiply_add<kDType>(s[block].values + key / 2 + 4, left[block], right + 2);
+      }
     }
   }
-  return s;
 }
 
-/// O += P V
-template <DType kDType, int kKeys, int kVDim>
-__device__ __forceinline__ void add_pv(Fragment<kVDim>& o, const PackedFragment<kKeys>& p,
-                                       const SharedTile<kKeys, kVDim>& v) {
+/// O += P V, over the groups of 16 keys that hold the first `live_keys`.
+template <DType kDType, int kKeys, int kBlocks, int kTileKeys, int kVDim>
+__device__ __forceinline__ void add_pv(Fragment<kVDim> (&o)[kBlocks],
+                                       const PackedFragment<kKeys> (&p)[kBlocks],
+                                       const SharedTile<kTileKeys, kVDim>& v, int live_keys = kKeys) {
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int key = 0; key < kKeys; key += 16) {
+    if (key > 0 && key >= live_keys) break;
 #pragma unroll
     for (int chunk = 0; chunk < kVDim / 8; chunk += 2) {
       uint32_t right[4];
-      load_matrices<true>(right, v.address(key + lane % 16, chunk + lane / 16));
-      multiply_add<kDType>(o.values + 4 * chunk, p.pairs + key / 4, right);
-      multiply_add<kDType>(o.values + 4 * chunk + 4, p.pairs + key / 4, right + 2);
+      load_matrices<true>(right, v.from_row(key).address(lane % 16, chunk + lane / 16));
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        multiply_add<kDType>(o[block].values + 4 * chunk, p[block].pairs + key / 4, right);
+        multiply_add<kDType>(o[block].values + 4 * chunk + 4, p[block].pairs + key / 4, right + 2);
+      }
     }
   }
 }
 
-}  // namespace cascadekv::cuda::ampere
+}  // namespace cascadekv::cuda
