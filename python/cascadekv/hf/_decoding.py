@@ -122,8 +122,9 @@ class _Batch(_Columns):
             self._use_graphs()
         elif self._leaving_tokens:
             self._drop_ended_rows(input_ids[:, -1].tolist())
-        self._check_positions(position_ids)
+        positions = None if position_ids is None else position_ids[..., -1].cpu()
         output = self._decode(input_ids[:, -1:])
+        self._check_positions(positions)  # While the device works.
         self.columns = columns
         output[model.cache_argument] = self
         return output
@@ -174,17 +175,16 @@ class _Batch(_Columns):
         logits = output.logits.new_zeros(len(input_ids), *output.logits.shape[1:])
         return type(output)(logits=logits.index_copy_(0, places, output.logits))
 
-    def _check_positions(self, position_ids: torch.Tensor | None) -> None:
-        """The runner numbers each row's tokens from 0, which must be what the model expects."""
-        if position_ids is None:
+    def _check_positions(self, positions: torch.Tensor | None) -> None:
+        """The runner has numbered each row's tokens from 0, which must be what the model expects."""
+        if positions is None:
             # Such a model counts padding too. That shifts a whole row, which rotary embeddings do not see.
             if not self.model.ropes:
                 raise self.model.refusal("its generate discards position_ids, so its positions count padding")
             return
-        positions = position_ids[..., -1].cpu()
         if positions.shape[-1] > 1:  # Otherwise one position stands for all rows.
             positions = positions[..., self._places]
-        if not (positions == self._runner.lengths(self._rows)).all():
+        if not (positions + 1 == self._runner.lengths(self._rows)).all():
             raise self.model.refusal("its generate does not number each row's tokens from 0")
 
 

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+#: A draw first picks a block of this many tokens, so it needs no random number for each token.
+_BLOCK = 512
+
 
 class Distribution(NamedTuple):
     temperature: float
@@ -22,10 +25,22 @@ class Distribution(NamedTuple):
         if self.temperature == 0:
             tokens = logits.argmax(-1, keepdim=True)
         else:
-            # In a race of exponential clocks, each wins in proportion to its rate.
-            times = torch.empty_like(probabilities).exponential_(generator=self.generator)
-            tokens = torch.div(self._cut(probabilities), times, out=times).argmax(-1, keepdim=True)
+            tokens = self._pick_by_blocks(self._cut(probabilities))
         return tokens, probabilities.gather(-1, tokens).log_()
+
+    def _pick_by_blocks(self, weights: torch.Tensor) -> torch.Tensor:
+        vocabulary = weights.shape[1]
+        blocks, rest = divmod(vocabulary, _BLOCK)
+        whole, last = torch.split(weights, [blocks * _BLOCK, rest], 1)
+        totals = torch.cat([whole.view(len(weights), blocks, _BLOCK).sum(2), last.sum(1, keepdim=True)], 1)
+        tokens = torch.arange(_BLOCK, device=weights.device).add(self._pick(totals), alpha=_BLOCK)
+        inside = weights.gather(1, tokens.clamp(max=vocabulary - 1)).masked_fill_(tokens >= vocabulary, 0)
+        return tokens.gather(1, self._pick(inside))
+
+    def _pick(self, weights: torch.Tensor) -> torch.Tensor:
+        """In a race of exponential clocks, each wins in proportion to its rate."""
+        times = torch.empty_like(weights).exponential_(generator=self.generator)
+        return torch.div(weights, times, out=times).argmax(1, keepdim=True)
 
     def _cut(self, probabilities: torch.Tensor) -> torch.Tensor:
         """Applies `top_k`, then `top_p` to what is left, then `min_p`. Equal tokens stay or go together."""

@@ -97,16 +97,23 @@ class PagedPass:
         if call.stores and self._copies is not None:
             rows, slots = self._copies
             store(k[rows], None if v is None else v[rows], slots)
-        # A plan does not write the spare rows of its capacity, and the model computes with them.
-        out = None if self._capacity is None else q.new_zeros(*q.shape[:2], v_pages.shape[3])
-        return self._plans[key].run(q, k_pages, v_pages, out=out, k_scale=k_scale, v_scale=v_scale, **options)
+        return self._plans[key].run(q, k_pages, v_pages, k_scale=k_scale, v_scale=v_scale, **options)
 
     def _requests(self, key: _PlanKey) -> tuple[PageTable, list[int] | None]:
-        table = self._tables[key.group]
-        if key.chunk is None:
-            return table, self._q_lens
-        table, q_lens = _in_chunks(table, self._q_lens or [1] * len(table.lengths), key.chunk)
-        return table, None if self._q_lens is None else q_lens
+        table, q_lens = self._tables[key.group], self._q_lens
+        if key.chunk is not None:
+            table, counts = _in_chunks(table, q_lens or [1] * len(table.lengths), key.chunk)
+            q_lens = None if q_lens is None else counts
+        return table if self._capacity is None else _filled(table, self._capacity.requests), q_lens
+
+
+def _filled(table: PageTable, requests: int) -> PageTable:
+    """With empty requests for the spare rows. The model computes with those, so the plan must write zeros."""
+    if (spare := requests - len(table.lengths)) == 0:
+        return table
+    indptr = np.concatenate([table.indptr, np.full(spare, table.indptr[-1])])
+    lengths = np.concatenate([table.lengths, np.zeros(spare, table.lengths.dtype)])
+    return PageTable(indptr, table.indices, lengths, table.page_size)
 
 
 def _in_chunks(table: PageTable, q_lens: list[int], chunk: int) -> tuple[PageTable, list[int]]:

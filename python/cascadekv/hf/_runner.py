@@ -17,6 +17,9 @@ from ._states import BatchState, State
 from ._store import Row, Store
 from ._transfers import after_page_copies, upload
 
+#: `Step.attend` sends its slots along with each layer's launches. More are quicker to upload once.
+_MOST_STEP_TOKENS = 512
+
 
 class Runner:
     """A model with what it keeps of its rows. It knows nothing of prompts, padding or sampling."""
@@ -111,7 +114,8 @@ class Runner:
     def _run(self, rows: list[Row], counts: list[int], *inputs: Any, **options: Any) -> Any:
         store, steps = self.store, self.store.extend(rows, counts)
         # A step attends causally, within a window at most. Only it can fit float8 scales.
-        if store.is_fitting_scales or not (store.layout.has_chunks or options.get("image")):
+        is_plain = not (store.layout.has_chunks or options.get("image"))
+        if store.is_fitting_scales or (is_plain and sum(counts) <= _MOST_STEP_TOKENS):
             return self._forward(lambda *a, **k: self._attend(steps, *a, **k), *inputs, **options)
         tables, slots = handed_over(steps)
         with after_page_copies(store.device):

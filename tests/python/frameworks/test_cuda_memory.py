@@ -1,5 +1,6 @@
 """How much CUDA memory the library takes, whose it is, and that it comes back."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -135,8 +136,12 @@ def test_generation_runs_when_torch_holds_all_free_memory(device):
 
     model, prompt = models.build("llama", "cuda"), models.tokens(500, 0)[None].cuda()
     expected = hf.generate(model, prompt, max_new_tokens=4, num_beams=8)
-    torch.cuda.empty_cache()
-    torch.empty(free_bytes() - 4 * MEGABYTE, dtype=torch.uint8, device="cuda")
+    held = []
+    for size in (2**power * MEGABYTE for power in range(16, -1, -1)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while free_bytes() > size:
+                held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    del held
     assert free_bytes() < 8 * MEGABYTE
     assert torch.equal(hf.generate(model, prompt, max_new_tokens=4, num_beams=8), expected)
 
