@@ -14,7 +14,7 @@ import numpy as np
 
 from ..generation.jobs import JOBS, Job
 from ..generation.trial import SHAPES
-from .engine import Engine, PlanningClock
+from .engine import Engine, waiting_for_tables
 
 _SIDES = ("stock", "cascadekv")
 #: Logits may differ from the stock ones by this many times the stock back end's own rounding error.
@@ -81,16 +81,11 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         results["logits alone"] = engine.logits(4096 // shrink, together=False).tolist()
     for name in arguments.jobs:
         job = _warmed_up(engine, name, shrink)
-        clock, plain, fetching = PlanningClock(), [], []
-        for _ in range(arguments.rounds):
-            with clock.running():
-                plain.append(engine.seconds(job))
-            if is_stock:
-                with engine.fetching_tables():
-                    fetching.append(engine.seconds(job))
-        extra = {"fetching": min(fetching)} if is_stock else {"planning ms": clock.median_ms()}
-        results["jobs"][name] = {"seconds": min(plain), **extra}
-        print(name, results["jobs"][name], flush=True)
+        times = results["jobs"][name] = {"seconds": min(engine.seconds(job) for _ in range(arguments.rounds))}
+        if not is_stock:
+            with waiting_for_tables():
+                times["waiting"] = min(engine.seconds(job) for _ in range(arguments.rounds))
+        print(name, times, flush=True)
     return results
 
 
@@ -101,14 +96,14 @@ def _warmed_up(engine: Engine, name: str, shrink: int) -> Job:
 
 
 def _print_times(stock: dict[str, Any], ours: dict[str, Any]) -> None:
-    print("| job | stock, s | stock with our fetch, s | cascadekv, s | speed-up | planning, ms a step |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| job | stock, s | cascadekv, s | speed-up | cascadekv waiting for tables, s |")
+    print("|---|--:|--:|--:|--:|")
     shared = []
     for name, theirs in stock["jobs"].items():
         own = ours["jobs"][name]
         ratio = theirs["seconds"] / own["seconds"]
         shared += [ratio] if JOBS[name].samples > 1 else []
-        cells = theirs["seconds"], theirs["fetching"], own["seconds"], ratio, own["planning ms"]
+        cells = theirs["seconds"], own["seconds"], ratio, own["waiting"]
         print(f"| {name} |{''.join(f' {cell:.2f} |' for cell in cells)}")
     if shared:
         print(f"\nThe geometric mean over the shared jobs is {statistics.geometric_mean(shared):.2f}.")

@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,7 +12,6 @@ import cascadekv.vllm
 import numpy as np
 import torch
 import transformers
-from cascadekv.vllm import _plans
 
 from ..generation.jobs import Job
 from ..generation.trial import SHAPES
@@ -86,59 +83,20 @@ class Engine:
         logprobs = np.array([[[step[token].logprob for token in compared] for step in own] for own in steps])
         return np.asarray(logprobs - logprobs.mean(-1, keepdims=True))
 
-    @contextlib.contextmanager
-    def fetching_tables(self) -> Iterator[None]:
-        """Makes vLLM's own back end fetch each step's block table as cascadekv does, and then ignore it."""
-
-        def with_fetch(build: Any) -> Any:
-            def fetch_and_build(
-                builder: Any, common_prefix_len: int, common_attn_metadata: Any, **others: Any
-            ) -> Any:
-                batch = common_attn_metadata
-                pages = -(-batch.max_seq_len // builder.kv_cache_spec.block_size)
-                _plans.fetch(batch.block_table_tensor[:, :pages], batch.seq_lens)
-                return build(builder, common_prefix_len, batch, **others)
-
-            return fetch_and_build
-
-        with contextlib.ExitStack() as patches:
-            for builder in {backend.get_builder_cls() for backend in self._backends}:
-                patches.enter_context(mock.patch.object(builder, "build", with_fetch(builder.build)))
-            yield
-
     def _generate(self, prompts: list[list[int]], options: list[dict[str, Any]]) -> Any:
         sampling = [self._vllm.SamplingParams(ignore_eos=True, detokenize=False, **own) for own in options]
         return self._llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
 
 
-class PlanningClock:
-    """Times what cascadekv does in each step after its fetch, while the GPU has nothing to run."""
+def waiting_for_tables() -> contextlib.AbstractContextManager[object]:
+    """Makes the host wait for each step's table, which shows what `Plan.queue_update` gains."""
+    queue_update = cascadekv.Plan.queue_update
 
-    def __init__(self) -> None:
-        self._seconds: list[float] = []
-        self._fetched = 0.0
+    def waiting(plan: cascadekv.Plan, block_table: torch.Tensor, *others: Any) -> None:
+        block_table.cpu()
+        queue_update(plan, block_table, *others)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        fetch, step = _plans.fetch, _plans.Planner.step
-
-        def timed_fetch(*tensors: torch.Tensor) -> list[np.ndarray]:
-            arrays, self._fetched = fetch(*tensors), time.perf_counter()
-            return arrays
-
-        def timed_step(planner: _plans.Planner, batch: _plans.Batch) -> _plans.Step:
-            result = step(planner, batch)
-            self._seconds.append(time.perf_counter() - self._fetched)
-            return result
-
-        with (
-            mock.patch.object(_plans, "fetch", timed_fetch),
-            mock.patch.object(_plans.Planner, "step", timed_step),
-        ):
-            yield
-
-    def median_ms(self) -> float:
-        return 1e3 * statistics.median(self._seconds)
+    return mock.patch.object(cascadekv.Plan, "queue_update", waiting)
 
 
 def _draw_weights(model: torch.nn.Module) -> None:

@@ -121,6 +121,20 @@ void update_plan(BoundPlan& bound, const HostBatch& batch, Any stream) {
   if (last.type) bound.workspace.renew(last.exchange, device, bytes);
 }
 
+void queue_update(BoundPlan& bound, Any block_table, Any given_lengths, const std::optional<Integers>& q_lens,
+                  Any stream) {
+  Context context("Plan.queue_update", "block_table", block_table, nb::none(), stream);
+  const Tensor lengths = context.input("lengths", given_lengths);
+  std::size_t bytes = 0;
+  context.launch([&] {
+    bound.plan.queue_update(context.anchor(), lengths,
+                            q_lens ? std::optional(span_of(*q_lens)) : std::nullopt, context.stream());
+    bytes = bound.plan.run_bytes();
+  });
+  const Producer last = bound.last_producer;
+  if (last.type) bound.workspace.renew(last.exchange, bound.plan.device(), bytes);
+}
+
 nb::typed<nb::dict, nb::str, nb::any> describe_plan(const BoundPlan& bound) {
   const Description description = Context("Plan.describe").in_core([&] { return bound.plan.describe(); });
   nb::list nodes;
@@ -181,6 +195,8 @@ void bind_attention(nb::module_& module) {
 
   nb::class_<BoundPlan> plan(module, "Plan", nb::is_weak_referenceable());
   plan.def("update", update_plan, "batch"_a, required("stream"))
+      .def("queue_update", queue_update, required("block_table"), required("lengths"), required("q_lens"),
+           required("stream"))
       .def("describe", describe_plan)
       .def("device", [](const BoundPlan& bound) { return bound.plan.device().name(); });
   def_with_run_options(plan, "run", run_plan, required("q"), required("k_pages"), required("v_pages"),

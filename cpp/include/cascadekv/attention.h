@@ -89,7 +89,15 @@ class Plan {
   /// Plans another batch into the same buffers. If it throws, the plan is as it was. Without a capacity,
   /// it throws ValueError while a CUDA graph that captured `run` lives, since that would replay the old step.
   void update(const Batch& batch, Stream stream = {});
+  /// An update from a table that earlier work on `stream` leaves on the plan's device, for a plan with a
+  /// capacity. It does not wait: the step is planned when the stream gets there. block_table is
+  /// [requests, pages] and lengths [requests], in int32 or int64. A request with no queries may have any
+  /// length. A bad length or page id is a ValueError from the device's first call after that, and the plan
+  /// then has no step until it is updated again.
+  void queue_update(const Tensor& block_table, const Tensor& lengths,
+                    std::optional<std::span<const std::int32_t>> q_lens = {}, Stream stream = {});
 
+  /// Waits for a queued update.
   [[nodiscard]] Description describe() const;
   /// What a run of the present step asks of RunOptions::allocator, unless it is captured.
   [[nodiscard]] std::size_t run_bytes() const;

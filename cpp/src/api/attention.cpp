@@ -51,6 +51,13 @@ void Plan::update(const Batch& batch, Stream stream) {
   body_->plan.load({"Plan.update", body_->device, "the plan"}, batch, stream);
 }
 
+void Plan::queue_update(const Tensor& block_table, const Tensor& lengths,
+                        std::optional<std::span<const int32_t>> q_lens, Stream stream) {
+  Call call("Plan.queue_update", body_->device, "the plan");
+  const std::scoped_lock lock(body_->mutex);
+  body_->plan.queue_load(call, checked_block_table(call, block_table, lengths), q_lens, stream);
+}
+
 Description Plan::describe() const {
   const std::scoped_lock lock(body_->mutex);
   return body_->plan.description();

@@ -51,7 +51,7 @@ Call::Call(std::string_view name, Argument anchor, const Placement& placement)
 
 Backend& Call::backend() const {
   Backend& backend = backend_for(device_);
-  report_bad_slot(name_, backend);
+  report_earlier_errors(name_, backend);
   return backend;
 }
 

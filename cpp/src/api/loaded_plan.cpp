@@ -5,6 +5,7 @@
 #include "api/attend_arguments.h"
 #include "api/registry.h"
 #include "contract/partials.h"
+#include "plan/capacity.h"
 
 namespace cascadekv {
 namespace {
@@ -27,17 +28,18 @@ int64_t LoadedPlan::bytes_for(int64_t partial_states) const {
 }
 
 Description LoadedPlan::description() const {
-  Description description = description_;
+  if (queued_) executor_->wait_for_load();
+  Description description = queued_ ? queued_->description() : description_;
   const KernelChoice kernel = executor_->kernel();
   description.kernel = kernel.family;
   description.variant = kernel.variant;
-  description.workspace_bytes = std::max(run_bytes(), bytes_for(reserved_slots_));
+  description.workspace_bytes = bytes_for(std::max<int64_t>(description.partial_states, reserved_slots_));
   return description;
 }
 
 template <typename MakePlan>
 void LoadedPlan::load_from(const Call& call, Stream stream, MakePlan make_plan) {
-  report_bad_slot(call.name(), backend_);
+  report_earlier_errors(call.name(), backend_);
   planner::Planned planned;
   try {
     planned = make_plan(executor_->model());
@@ -53,6 +55,7 @@ void LoadedPlan::load_from(const Call& call, Stream stream, MakePlan make_plan) 
   room_ = planned.room;
   demands_ = planned.demands;
   description_ = std::move(planned.description);
+  queued_.reset();
 }
 
 void LoadedPlan::load(const Call& call, const Batch& batch, Stream stream) {
@@ -66,6 +69,33 @@ void LoadedPlan::load(const Call& call, const planner::TokenTree& tree, Stream s
             [&](const MachineModel& machine) { return tree.plan(options_.window, heads_, machine); });
 }
 
+void LoadedPlan::queue_load(const Call& call, const BlockTableView& table,
+                            std::optional<std::span<const int32_t>> q_lens, Stream stream) {
+  report_earlier_errors(call.name(), backend_);
+  if (!options_.capacity || !room_) call.fail("the plan has no capacity; make it with one, or call update");
+  const Capacity& capacity = *options_.capacity;
+  planner::Demands demands{.page_size = demands_.page_size};
+  try {
+    demands.rows = planner::checked_rows(capacity, table.requests, q_lens);
+  } catch (const ValueError& error) {
+    call.fail(error.what());
+  }
+  check_against_arrays(call, demands);
+
+  auto update = std::make_shared<QueuedUpdate>(
+      QueuedUpdate::Terms{
+          options_, heads_, executor_->model(),
+          planner::room_for_entries(*room_, capacity, int64_t{table.requests} * table.columns),
+          demands.page_size, arrays_.pages(),
+          q_lens ? std::vector(q_lens->begin(), q_lens->end()) : std::vector(table.requests, 1)},
+      backend_.deferred_error());
+  executor_->queue_load(
+      table, update->terms().room, [update](const BlockTableView& on_host) { return update->plan(on_host); },
+      stream);
+  demands_ = demands;
+  queued_ = std::move(update);
+}
+
 void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& demands) const {
   if (demands.unpaged_tokens.has_value() != demands_.unpaged_tokens.has_value()) {
     call.fail("table is ", demands.unpaged_tokens ? "Ragged" : "paged",
@@ -75,8 +105,7 @@ void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& 
     call.fail("table.page_size is ", demands.page_size, ", expected ", demands_.page_size,
               ": a plan with a capacity keeps its page size");
   }
-  if (const int64_t pages = std::min(arrays_.last_pages, arrays_.captured_pages);
-      demands.highest_page >= pages) {
+  if (const int64_t pages = arrays_.pages(); demands.highest_page >= pages) {
     if (demands.unpaged_tokens) {
       call.fail("the lengths add up to ", *demands.unpaged_tokens, " tokens, but the plan ran with only ",
                 pages);
@@ -87,6 +116,19 @@ void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& 
   if (demands.rows > arrays_.captured_rows) {
     call.fail("the batch has ", demands.rows, " rows, but a graph captured the plan with a q of only ",
               arrays_.captured_rows, "; capture it with as many rows as the capacity");
+  }
+}
+
+void LoadedPlan::check_pool(const Call& call, int64_t pages) const {
+  int32_t highest_page = demands_.highest_page;
+  // A queued update checks its ids against the pool of earlier runs, so only a smaller one has to wait for
+  // it.
+  if (queued_ && pages < queued_->terms().pool_pages) {
+    executor_->wait_for_load();
+    highest_page = queued_->highest_page();
+  }
+  if (highest_page >= pages) {
+    call.fail("the table uses page id ", highest_page, ", but k_pages has only ", pages, " pages");
   }
 }
 
@@ -124,13 +166,11 @@ KernelChoice LoadedPlan::run_paged(Call& call, const Tensor& q, const Tensor& k_
     call.fail("the lengths add up to ", *demands_.unpaged_tokens, " tokens, but k_pages has only ",
               cache.format().page_size);
   }
-  if (!demands_.unpaged_tokens && demands_.highest_page >= cache.format().pages) {
-    call.fail("the table uses page id ", demands_.highest_page, ", but k_pages has only ",
-              cache.format().pages, " pages");
-  }
+  if (!demands_.unpaged_tokens) check_pool(call, cache.format().pages);
   const Axis rows = rows_of(call, q);
   check_attend(call, heads_, {rows}, q, output, options);
-  report_bad_slot(call.name(), backend_);
+  report_earlier_errors(call.name(), backend_);
+  if (queued_ && queued_->has_failed()) call.fail("the plan's queued update failed; update it again");
 
   Staging staging(call.device());
   const KernelChoice kernel = run(attend_arguments(staging, q, cache.view(staging), output, options),

@@ -116,17 +116,20 @@ std::vector<DeviceInfo> devices() { return list_devices().usable; }
 
 std::vector<MissingBackend> missing_backends() { return list_devices().missing; }
 
-void report_bad_slot(std::string_view call, Backend& backend) {
+void report_earlier_errors(std::string_view call, Backend& backend) {
   if (const std::optional<int64_t> slot = backend.take_bad_slot()) {
     throw ValueError(text(call, ": an earlier append_kv was given slot ", *slot,
                           ", which is outside its cache, so that token was not stored"));
+  }
+  if (const std::unique_ptr<std::string> message = backend.deferred_error().take()) {
+    throw ValueError(text(call, ": a queued update failed, so its step writes nothing: ", *message));
   }
 }
 
 void synchronize(Device device, Stream stream) {
   Backend& backend = backend_for(device);
   backend.synchronize(stream);
-  report_bad_slot("synchronize", backend);
+  report_earlier_errors("synchronize", backend);
 }
 
 bool is_capturing(Device device, Stream stream) {

@@ -8,8 +8,8 @@ namespace cascadekv {
 /// Opens the device on first use. Throws DeviceError, with the reason, if it is not usable.
 Backend& backend_for(Device device);
 
-/// Throws ValueError, once, if an append kernel has met a slot outside its cache. It does not wait.
-void report_bad_slot(std::string_view call, Backend& backend);
+/// Throws ValueError, once, if queued work has met a bad slot or a bad table. It does not wait.
+void report_earlier_errors(std::string_view call, Backend& backend);
 
 /// Replaces Device::kCurrent by an index.
 Device resolve(Device device);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -10,10 +11,24 @@
 #include "cascadekv/device.h"
 #include "contract/arguments.h"
 #include "contract/backward.h"
+#include "contract/deferred_error.h"
 #include "contract/machine_model.h"
 #include "contract/schedule.h"
 
 namespace cascadekv {
+
+/// Page ids [requests, columns], and lengths [requests].
+struct BlockTableView {
+  IndexView pages;
+  IndexView lengths;
+  int32_t requests;
+  int32_t columns;
+  int64_t row_stride;  ///< At least `columns`.
+};
+
+/// Plans from a table in host memory. It may run on a driver's thread, so it does not throw, call the device
+/// or take a lock that is held during such a call.
+using LatePlanner = std::function<Schedule(const BlockTableView&)>;
 
 /// The device side of one plan: its kernels and its copy of the schedule. Plans share their workspace.
 /// Calls come one at a time and must take effect in that order, whatever their streams.
@@ -25,6 +40,14 @@ class Executor {
   [[nodiscard]] virtual MachineModel model() const = 0;
   /// Replaces the schedule. If it throws, the old one still runs.
   virtual void load(Schedule schedule, Stream stream) = 0;
+  /// Replaces the schedule by what `plan` makes of the table once `stream` has written it. Only after
+  /// `reserve`, and with schedules that fit in `room`, which differs from the reserved one by fewer pages.
+  /// The default suits a device whose memory is the host's, and whose work is done when a call returns.
+  virtual void queue_load(const BlockTableView& table, const ScheduleSize& /*room*/, const LatePlanner& plan,
+                          Stream stream) {
+    load(plan(table), stream);
+  }
+  virtual void wait_for_load() const {}
   /// Runs the schedule's items and then its merges. It may have none of either. A device that frameworks also
   /// use borrows its workspace from `allocator`, unless that is null.
   virtual void attend(const AttendArguments& arguments, Stream stream, Allocator* allocator) = 0;
@@ -66,6 +89,8 @@ class Backend {
   /// A slot outside the cache that an append kernel has met since the last call of this. It never waits, and
   /// costs no more than a read of host memory.
   virtual std::optional<int64_t> take_bad_slot() { return std::nullopt; }
+  /// What a queued update has met.
+  [[nodiscard]] DeferredError& deferred_error() { return deferred_error_; }
 
   /// Aligned to 64 bytes or more, and safe to release while work on it is queued.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
@@ -84,6 +109,9 @@ class Backend {
   virtual std::shared_ptr<void> import_host(void* /*host*/, std::size_t /*bytes*/) { return nullptr; }
   /// The host's address for memory from `allocate`, or null if the host cannot see it.
   virtual void* host_address(const void* /*memory*/) { return nullptr; }
+
+ private:
+  DeferredError deferred_error_;
 };
 
 }  // namespace cascadekv

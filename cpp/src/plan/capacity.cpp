@@ -101,6 +101,15 @@ void check_capacity(const Capacity& capacity, const Batch& batch, const Requests
   check("table_entries", capacity.table_entries, entries_in(batch));
 }
 
+int32_t checked_rows(const Capacity& capacity, int32_t requests,
+                     std::optional<std::span<const int32_t>> q_lens) {
+  const std::vector<int32_t> zeros(requests + 1);
+  const Batch keyless{PageTable{zeros, {}, std::span(zeros).first(requests), 1}, q_lens};
+  const Requests read = read_requests(keyless, {});
+  check_capacity(capacity, keyless, read);
+  return read.rows;
+}
+
 ScheduleSize room_for(const Batch& first, const PlanOptions& options, int32_t page_size, const Costs& costs) {
   const auto checked = [](double count) {
     if (count > kMaxCount) {
@@ -126,6 +135,11 @@ ScheduleSize room_for(const Batch& first, const PlanOptions& options, int32_t pa
           .pages = with_cells(bounds.entries + kRepeatedPagesPerRequest * bounds.requests),
           .merges = checked(bounds.rows),
           .slots = checked(slots)};
+}
+
+ScheduleSize room_for_entries(ScheduleSize room, const Capacity& capacity, int64_t entries) {
+  room.pages -= static_cast<int32_t>(std::max<int64_t>(0, capacity.table_entries - entries));
+  return room;
 }
 
 }  // namespace cascadekv::planner

@@ -9,7 +9,7 @@ from .._frameworks import memory_owner
 from .._frameworks.tracing import never_traced, quickest_is_traced
 from .._operations.description import Description, Node
 from .._operations.plans import register
-from .._operations.tables import Tables, host_batch
+from .._operations.tables import Tables, host_batch, host_int32
 from ..typing import Capacity, DeviceLike, DTypeLike, Integers, RunOptions, Share, StreamLike, Tensor
 from .route import operations, operators
 
@@ -77,6 +77,31 @@ class Plan:
         long as that graph lives.
         """
         self._core.update(host_batch("Plan.update", table, q_lens), stream)
+
+    @never_traced
+    def queue_update(
+        self,
+        block_table: Tensor,
+        lengths: Tensor,
+        q_lens: Integers | None = None,
+        *,
+        stream: StreamLike | None = None,
+    ) -> None:
+        """An `update` from a table that earlier work on the stream leaves on the device. It does not wait.
+
+        The step is planned when the stream gets there, so the plan must have a capacity. A bad length or page
+        id raises `ValueError` in the device's first call after that. The step then writes nothing, and the
+        plan must be updated again.
+
+        Args:
+            block_table: Page ids `[requests, pages]` in int32 or int64, on the plan's device. All columns are
+                copied, so leave out those that no request can have reached.
+            lengths: `[requests]`, likewise. That of a request with no queries is ignored.
+            q_lens: On the host.
+            stream: The default is the current one of `block_table`'s framework.
+        """
+        queries = None if q_lens is None else host_int32("Plan.queue_update: ", "q_lens", q_lens)
+        self._core.queue_update(block_table, lengths, queries, stream)
 
     @never_traced
     def describe(self) -> Description:

@@ -70,10 +70,9 @@ class Planner:
     def step(self, batch: Batch) -> Step:
         q_lens = np.diff(batch.query_starts.numpy())
         pages = -(-batch.max_length // self._page_size)
-        block_table, lengths = fetch(batch.block_table[: len(q_lens), :pages], batch.lengths[: len(q_lens)])
-        table = PageTable.from_block_table(block_table, np.where(q_lens > 0, lengths, 0), self._page_size)
+        blocks, lengths = batch.block_table[: len(q_lens), :pages], batch.lengths[: len(q_lens)]
         capacity = self._capacities.get(batch.padded_rows)
-        plans = {}
+        plans, table = {}, None
         for kind in self._kinds:
             if not batch.causal and kind.window is not None and q_lens.max(initial=0) > kind.window:
                 raise NotImplementedError(
@@ -81,9 +80,8 @@ class Planner:
                     f"window of {kind.window} would have to hide later keys too"
                 )
             key = kind, batch.causal, capacity
-            if key in self._plans:
-                self._plans[key].update(table, q_lens)
-            else:
+            if key not in self._plans:
+                table = table or self._fetch(blocks, lengths, q_lens)
                 self._plans[key] = cascadekv.plan(
                     table,
                     **kind._asdict(),
@@ -92,13 +90,15 @@ class Planner:
                     causal=batch.causal,
                     capacity=capacity,
                 )
+            elif capacity is None:
+                table = table or self._fetch(blocks, lengths, q_lens)
+                self._plans[key].update(table, q_lens)
+            else:
+                self._plans[key].queue_update(blocks, lengths, q_lens)
             plans[kind] = self._plans[key]
         return Step(plans, int(q_lens.sum()) if capacity is None else capacity.rows, batch.causal)
 
-
-def fetch(*tensors: torch.Tensor) -> list[np.ndarray]:
-    """Host arrays of tensors on one device. On a GPU this waits once for its stream, so for the last step."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream(tensors[0].device).synchronize()
-    return [copy.numpy() for copy in copies]
+    def _fetch(self, blocks: torch.Tensor, lengths: torch.Tensor, q_lens: np.ndarray) -> PageTable:
+        """On a GPU this waits for the last step."""
+        live_lengths = np.where(q_lens > 0, lengths.cpu().numpy(), 0)
+        return PageTable.from_block_table(blocks.cpu().numpy(), live_lengths, self._page_size)

@@ -1,41 +1,16 @@
 #include "backends/cuda/executor.h"
 
-#include <array>
 #include <cstddef>
 #include <optional>
 
 #include "backends/cuda/families.h"
+#include "backends/cuda/late_planning.h"
+#include "backends/cuda/schedule_block.h"
 #include "cascadekv/errors.h"
 #include "contract/text.h"
 
 namespace cascadekv::cuda {
 namespace {
-
-constexpr size_t kAlignment = 256;
-
-/// Where the parts of a schedule lie in its block.
-struct Offsets {
-  explicit Offsets(const ScheduleSize& size)
-      : queries(after(items, size.items * sizeof(WorkItem))),
-        merges(after(queries, size.queries * sizeof(TileQuery))),
-        pages(after(merges, size.merges * sizeof(MergeRow))),
-        end(after(pages, size.pages * sizeof(int32_t))) {}
-
-  static size_t after(size_t offset, size_t bytes) { return round_up(offset + bytes, kAlignment); }
-
-  size_t header = 0;
-  size_t counters = sizeof(PlanHeader);
-  size_t items = kAlignment;
-  size_t queries;
-  size_t merges;
-  size_t pages;
-  size_t end;
-};
-
-template <typename Entries>
-Section section(size_t offset, const Entries& entries) {
-  return {offset, std::as_bytes(std::span(entries))};
-}
 
 class CudaExecutor final : public Executor {
  public:
@@ -82,18 +57,31 @@ class CudaExecutor final : public Executor {
       // A plan that is updated grows step by step, so it gets room to spare.
       block = memory_.allocate(scope, block ? offsets.end + offsets.end / 2 : offsets.end, stream);
     }
-    const std::array header{PlanHeader{.tasks = schedule.view().tasks,
-                                       .merges = schedule.size().merges,
-                                       .short_items = schedule.short_items}};
-    const std::array<TaskCounters, 1> counters{};
-    const std::array sections{
-        section(offsets.header, header),          section(offsets.counters, counters),
-        section(offsets.items, schedule.items),   section(offsets.queries, schedule.queries),
-        section(offsets.merges, schedule.merges), section(offsets.pages, schedule.pages)};
-    block->use(scope, stream, [&] { memory_.uploader().upload(block->data(), sections, stream); });
+    const ScheduleSections sections(schedule, offsets);
+    block->use(scope, stream, [&] { memory_.uploader().upload(block->data(), sections.list(), stream); });
     uploaded_.record(stream);
     block_ = std::move(block);
     point_at(schedule, size, offsets);
+  }
+
+  void queue_load(const BlockTableView& table, const ScheduleSize& room, const LatePlanner& plan,
+                  Stream requested) override {
+    const ContextScope scope(card_.index);
+    const OutsideCapture outside;
+    cudaStream_t stream = native(requested);
+    if (Capture::of(stream))
+      throw ValueError("Plan.queue_update: it cannot be captured; call it between replays");
+    block_->use(scope, stream, [&] {
+      plan_on_stream(table, plan, Offsets(room), block_->data(), memory_.uploader(), stream);
+    });
+    uploaded_.record(stream);
+    slots_ = room.slots;
+  }
+
+  void wait_for_load() const override {
+    const ContextScope scope(card_.index);
+    const OutsideCapture outside;
+    check(cudaEventSynchronize(uploaded_.get()), "finish uploading a plan");
   }
 
   void attend(const AttendArguments& arguments, Stream stream, Allocator* allocator) override {
@@ -114,17 +102,13 @@ class CudaExecutor final : public Executor {
       block_->use(scope, queue.stream, [&] { enqueue(arguments, counters_, borrowed.get(), slots, queue); });
       return;
     }
-    {
-      const OutsideCapture
-          outside;  // A graph cannot depend on work outside it, so the upload has to be over.
-      check(cudaEventSynchronize(uploaded_.get()), "finish uploading a plan");
-    }
+    wait_for_load();  // A graph cannot depend on work outside it.
     // Graphs may replay at the same time as each other and as eager runs, so each has counters of its own.
-    std::byte* scratch = memory_.graph_scratch(scope, capture, queue.stream,
-                                               kAlignment + (borrowed ? 0 : bytes), sizeof(TaskCounters));
+    std::byte* scratch = memory_.graph_scratch(
+        scope, capture, queue.stream, Offsets::kAlignment + (borrowed ? 0 : bytes), sizeof(TaskCounters));
     PlanMemory::lend_to_graph(block_, capture.graph);
     enqueue(arguments, reinterpret_cast<TaskCounters*>(scratch),
-            borrowed ? borrowed.get() : scratch + kAlignment, slots, queue);
+            borrowed ? borrowed.get() : scratch + Offsets::kAlignment, slots, queue);
   }
 
  private:
@@ -191,7 +175,7 @@ class CudaExecutor final : public Executor {
   TaskCounters* counters_ = nullptr;
   const MergeRow* merges_ = nullptr;
   ScheduleSize size_;  // The room, or else that of the schedule.
-  int32_t slots_ = 0;  // Of the schedule.
+  int32_t slots_ = 0;  // Of the schedule, or of the room while only the device knows the schedule.
   bool was_captured_ = false;
 };
 

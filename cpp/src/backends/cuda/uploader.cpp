@@ -62,16 +62,27 @@ void Uploader::upload(std::byte* target, std::span<const Section> sections, cuda
     copy.bytes = offset - copy.to + bytes.size();
   }
 
+  lend(copies.back().from + copies.back().bytes, stream, [&](std::byte* pinned) {
+    for (size_t index = 0; index < sections.size(); ++index) {
+      std::ranges::copy(sections[index].bytes, pinned + places[index]);
+    }
+    for (const auto& [from, to, bytes] : copies) {
+      if (bytes == 0) continue;
+      check(cudaMemcpyAsync(target + to, pinned + from, bytes, cudaMemcpyHostToDevice, stream),
+            "upload a plan");
+    }
+  });
+}
+
+void Uploader::lend(size_t bytes, cudaStream_t stream, const std::function<void(std::byte*)>& enqueue) {
   const std::scoped_lock lock(mutex_);
   trim();
-  Buffer& buffer = idle_buffer(copies.back().from + copies.back().bytes);
-  for (size_t index = 0; index < sections.size(); ++index) {
-    std::ranges::copy(sections[index].bytes, buffer.data.get() + places[index]);
-  }
-  for (const auto& [from, to, bytes] : copies) {
-    if (bytes == 0) continue;
-    check(cudaMemcpyAsync(target + to, buffer.data.get() + from, bytes, cudaMemcpyHostToDevice, stream),
-          "upload a plan");
+  Buffer& buffer = idle_buffer(bytes);
+  try {
+    enqueue(buffer.data.get());
+  } catch (...) {
+    buffer.copied.record(stream);  // Some of the work may be queued.
+    throw;
   }
   buffer.copied.record(stream);
 }

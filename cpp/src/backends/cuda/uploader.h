@@ -1,6 +1,7 @@
 // Copies from the host through pinned buffers, so that the host does not wait for the stream.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -23,6 +24,8 @@ class Uploader {
   /// The sections come by rising offset, and have been read when it returns. The gaps between them may be
   /// overwritten.
   void upload(std::byte* target, std::span<const Section> sections, cudaStream_t stream);
+  /// Lends pinned memory to the work that `enqueue` puts on the stream.
+  void lend(size_t bytes, cudaStream_t stream, const std::function<void(std::byte*)>& enqueue);
 
  private:
   /// Free again once `copied` has happened.
