@@ -54,7 +54,7 @@ class GradientTile {
     if constexpr (kIsScaled) inverse_bound_ = 1 / run.bounds->of_difference();
   }
 
-  [[nodiscard]] __device__ __forceinline__ auto walk() const {
+  __device__ __forceinline__ auto walk() const {
     const TreeTile own =
         tile_by_warp(run_.tokens, entry_of(0).index, entry_of(kRows - 1).index + 1, run_.arguments.window);
     if constexpr (kOwnsKeys) {
