@@ -40,6 +40,8 @@ class Setup(NamedTuple):
     cells: dict[str, Groups]
     model: str
     step: Groups
+    checkpoints: bool
+    """Whether the whole step uses gradient checkpointing, without which stock's does not fit in 80 GB."""
 
 
 SETUPS = {
@@ -55,6 +57,7 @@ SETUPS = {
         },
         "qwen-1.5b-shape",
         Groups(2, 4096, 8, 512),
+        checkpoints=True,
     ),
     "cpu": Setup(
         "float32",
@@ -66,6 +69,7 @@ SETUPS = {
         },
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         Groups(1, 255, 8, 24),
+        checkpoints=False,
     ),
 }
 
@@ -203,7 +207,6 @@ def main() -> None:
     parser.add_argument("--device", choices=SETUPS, default="cuda")
     parser.add_argument("--parts", nargs="+", choices=["attention", "step"], default=["attention", "step"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--checkpointing", action="store_true", help="in the whole step")
     arguments = parser.parse_args()
     device, setup = arguments.device, SETUPS[arguments.device]
     print(f"{setup.dtype}, torch {torch.__version__}, {torch.get_num_threads()} threads")
@@ -217,7 +220,7 @@ def main() -> None:
         print_table("attention, ms", cells, 1e3)
     if "step" in arguments.parts:
         model = load(setup.model, setup.dtype, device).train()
-        if arguments.checkpointing:
+        if setup.checkpoints:
             model.gradient_checkpointing_enable()
         steps = model_steps(model, setup.step)
         print_table("step, s", {setup.model: median_seconds(steps, device, arguments.rounds)}, 1)

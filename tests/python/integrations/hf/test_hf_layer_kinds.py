@@ -1,7 +1,9 @@
 """Layers that differ in shape, share keys, attend in chunks, cache a latent or keep a recurrent state."""
 
 import functools
+import inspect
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -52,9 +54,12 @@ def prefilled(monkeypatch):
 @pytest.mark.filterwarnings("error::cascadekv.PerformanceWarning")
 def test_a_forest_equals_eager_and_is_prefilled_once(device, graphs, prefilled, family):
     model, rows = models.shared(family, device), forest()
-    check_against_eager(model, left_padded(rows, device), max_new_tokens=9)
+    # In transformers 5.17, Gemma 3n uploads a constant in every pass, which no graph can capture.
+    uploads = device == "cuda" and "epsilon_tensor.to(" in inspect.getsource(type(model.base_model))
+    with pytest.warns(PerformanceWarning, match="cannot be captured") if uploads else nullcontext():
+        check_against_eager(model, left_padded(rows, device), max_new_tokens=9)
     assert sum(prefilled) == len({tuple(row[:end].tolist()) for row in rows for end in range(1, len(row))})
-    assert (graphs.captures, graphs.replays) == (1, 8)
+    assert (graphs.captures, graphs.replays) == ((0, 0) if uploads else (1, 8))
 
 
 @pytest.mark.parametrize("family", models.UNUSUAL)
