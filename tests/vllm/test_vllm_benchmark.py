@@ -17,7 +17,7 @@ def test_the_second_run_compares_times_and_logits(tmp_path):
     for side in ("stock", "cascadekv"):
         command = [sys.executable, "-m", "benchmarks.vllm", side, *options]
         printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert len(re.findall(r"^\| [\w-]+ (\| [\d.]+ ){5}\|$", printed, re.MULTILINE)) == 5
+    assert len(re.findall(r"^\| [\w-]+ (\| [\d.]+ ){4}\|$", printed, re.MULTILINE)) == 5
     assert "CPUAttentionBackend" in printed
     assert "CascadeKVBackend" in printed
 
