@@ -173,10 +173,11 @@ def run_interrupted(function, moment):
     return points
 
 
-# Python drops an exception that is raised while it finalizes a generator.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("num_beams", [1, 2])
-def test_a_document_survives_interrupts_at_random_moments(device, num_beams):
+def test_a_document_survives_interrupts_at_random_moments(device, monkeypatch, num_beams):
+    # Python drops an exception that is raised while it finalizes a generator. pytest would keep it, and with
+    # its frames their sequences.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     model, text = models.build("llama", device), tokens(40, 0)
     questions, options = (
         [tokens(20, 1), tokens(0, 2), tokens(3, 3)],
