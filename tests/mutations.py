@@ -135,7 +135,7 @@ HOPPER_FAULTS = [
     ),
     Fault(
         "the last step's part of dQ is never added",
-        "backends/cuda/hopper/backward.cu",
+        "backends/cuda/hopper/grad_q.cuh",
         "    end_step(kNoBlock);",
         "",
     ),

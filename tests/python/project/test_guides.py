@@ -103,6 +103,8 @@ def test_the_engine_guide(tmp_path, monkeypatch):
     page = run_page("engines.md", tmp_path)
     pages = page.k_pages, page.v_pages
     expect_attention(page.q[:11], *pages, page.later, q_lens=[1, 1, 9], causal=True).check(page.out[:11])
+    queued = ck.PageTable.from_block_table(page.blocks, [21, 32, 10], 16)
+    expect_attention(page.q[:3], *pages, queued).check(page.next_out)
     expect_attention(page.q[:2], page.k8, page.v8, page.table, **page.scales).check(page.out8)
     table = ck.PageTable(page.table.indptr, page.table.indices, page.lengths, 16)
     expect_attention(page.q[:2], *pages, table).check(page.decoded)
