@@ -71,20 +71,22 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "engine": engine.describe(),
         "jobs": {},
     }
-    if arguments.times_only:
-        for name in arguments.jobs:
-            job = _warmed_up(engine, name, shrink)
-            results["jobs"][name] = {"seconds": min(engine.seconds(job) for _ in range(arguments.rounds))}
-        return results
-    results["logits"] = engine.logits(4096 // shrink, together=True).tolist()
-    if is_stock:
-        results["logits alone"] = engine.logits(4096 // shrink, together=False).tolist()
+    if not arguments.times_only:
+        results["logits"] = engine.logits(4096 // shrink, together=True).tolist()
+        if is_stock:
+            results["logits alone"] = engine.logits(4096 // shrink, together=False).tolist()
+
+    def least_seconds(job: Job) -> float:
+        return min(engine.seconds(job) for _ in range(arguments.rounds))
+
     for name in arguments.jobs:
         job = _warmed_up(engine, name, shrink)
-        times = results["jobs"][name] = {"seconds": min(engine.seconds(job) for _ in range(arguments.rounds))}
+        times = results["jobs"][name] = {"seconds": least_seconds(job)}
+        if arguments.times_only:
+            continue
         if not is_stock:
             with waiting_for_tables():
-                times["waiting"] = min(engine.seconds(job) for _ in range(arguments.rounds))
+                times["waiting"] = least_seconds(job)
         print(name, times, flush=True)
     return results
 
