@@ -60,7 +60,7 @@ class CpuExecutor final : public Executor {
     if (const auto count = static_cast<int32_t>(schedule_.merges.size()); count > 0) {
       MergeArguments partials = run.partials.merge(schedule_.merges.data(), count, arguments.result);
       partials.lse_to_log2 = kLog2E;  // finish_row writes natural logarithms.
-      merge(kernels_, partials);
+      merge(kernels_, partials, is_serial_ ? Threads::asleep : Threads::awake);
     }
   }
 

@@ -15,7 +15,7 @@ namespace {
 
 /// Fewer elements than this are not worth waking another thread.
 constexpr int64_t kMinParallelElements = 1 << 16;
-constexpr int64_t kElementsPerTask = 1 << 14;
+constexpr int64_t kElementsPerTask = 1 << 12;
 /// This many states are added in float32, and those sums in float64, which bounds the rounding error.
 constexpr int64_t kStatesPerPass = 256;
 
@@ -54,11 +54,11 @@ void merge_one(const Kernels& kernels, const Destination& result, int32_t row, i
 }
 
 template <typename Body>
-void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body body) {
+void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Threads threads, Body body) {
   const int64_t count = int64_t{rows} * heads;
   const int64_t elements = std::max<int64_t>(1, elements_per_head);
-  const int64_t per_task =
-      ceil_div(count <= kMinParallelElements / elements ? kMinParallelElements : kElementsPerTask, elements);
+  const bool is_serial = threads == Threads::asleep && count <= kMinParallelElements / elements;
+  const int64_t per_task = ceil_div(is_serial ? kMinParallelElements : kElementsPerTask, elements);
   parallel_for(ceil_div(count, per_task), [&](int64_t task) {
     for (int64_t index = task * per_task; index < std::min(count, (task + 1) * per_task); ++index) {
       body(static_cast<int32_t>(index / heads), static_cast<int32_t>(index % heads));
@@ -68,10 +68,10 @@ void for_each_head(int32_t rows, int32_t heads, int64_t elements_per_head, Body 
 
 }  // namespace
 
-void merge(const Kernels& kernels, const MergeArguments& arguments) {
+void merge(const Kernels& kernels, const MergeArguments& arguments, Threads threads) {
   const float to_natural = arguments.lse_to_log2 * kLn2;
   const int64_t elements = arguments.typical_sets() * arguments.dim;
-  for_each_head(arguments.rows, arguments.heads, elements, [&](int32_t index, int32_t head) {
+  for_each_head(arguments.rows, arguments.heads, elements, threads, [&](int32_t index, int32_t head) {
     if (!arguments.is_live(index)) return;
     const SetRange range = arguments.range(index);
     if (!range.is_valid) {
@@ -93,14 +93,15 @@ void merge(const Kernels& kernels, const MergeArguments& arguments) {
 
 void merge_pair(const Kernels& kernels, const MergePairArguments& arguments) {
   const float to_natural = arguments.lse_to_log2 * kLn2;
-  for_each_head(arguments.rows, arguments.heads, int64_t{2} * arguments.dim, [&](int32_t row, int32_t head) {
-    if (arguments.row_mask != nullptr && arguments.row_mask[row] == 0) return;
-    merge_one(kernels, arguments.result, row, head, arguments.dim, 2, [&](int64_t which) {
-      const StateView& state = which == 0 ? arguments.a : arguments.b;
-      return StoredState{row_address(state.out, row, head), state.out.dtype,
-                         incoming_lse(lse_at(state.lse, row, head), to_natural)};
-    });
-  });
+  for_each_head(arguments.rows, arguments.heads, int64_t{2} * arguments.dim, Threads::asleep,
+                [&](int32_t row, int32_t head) {
+                  if (arguments.row_mask != nullptr && arguments.row_mask[row] == 0) return;
+                  merge_one(kernels, arguments.result, row, head, arguments.dim, 2, [&](int64_t which) {
+                    const StateView& state = which == 0 ? arguments.a : arguments.b;
+                    return StoredState{row_address(state.out, row, head), state.out.dtype,
+                                       incoming_lse(lse_at(state.lse, row, head), to_natural)};
+                  });
+                });
 }
 
 }  // namespace cascadekv::cpu
