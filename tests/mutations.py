@@ -134,6 +134,18 @@ HOPPER_FAULTS = [
         "v()",
     ),
     Fault(
+        "a weight that outgrows its row's offset goes unnoticed",
+        "backends/cuda/device/online_softmax.cuh",
+        "heaviest >> 16 < safe &&",
+        "safe > 0 ||",
+    ),
+    Fault(
+        "float8 keys are widened in place of the values",
+        "backends/cuda/hopper/shared_storage.cuh",
+        "2 * staged_step + (is_k ? 0 : 1)",
+        "2 * staged_step",
+    ),
+    Fault(
         "the last step's part of dQ is never added",
         "backends/cuda/hopper/grad_q.cuh",
         "    end_step(kNoBlock);",

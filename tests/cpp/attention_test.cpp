@@ -120,6 +120,7 @@ const std::array kHopperVariants{
     HopperVariant{.name = "gather+all", .page_size = 5, .softcap = 2},
     HopperVariant{.name = "tma+all", .has_alibi = true},
     HopperVariant{.name = "float8", .kv_dtype = DType::float8_e4m3fn},
+    HopperVariant{.name = "float8+all", .page_size = 5, .kv_dtype = DType::float8_e4m3fn},
     HopperVariant{.name = "float8+all", .kv_dtype = DType::float8_e4m3fn, .softcap = 2},
 };
 

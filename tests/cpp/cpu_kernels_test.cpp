@@ -91,6 +91,7 @@ TEST_P(VectorLayer, AttendsToEveryFloat8Value) {
                     .queries = {{0, 0, 1, 1, TileQuery::kFinal, 0, 0}},
                     .pages = {0},
                     .merges = {},
+                    .short_items = {},
                     .slicing = {shape, cpu::kMaxTileRows}},
                    {});
     executor->attend(arguments, {}, nullptr);

@@ -410,10 +410,40 @@ TEST(PlannerOrder, SpreadsBothKindsOfWorkAndLeavesShortItemsLast) {
                              .short_item_rows = 16,
                              .short_item_keys = 64};
   const Schedule schedule = make_plan(scenario.batch(), {.share = Share::always}, kHeads, machine).schedule;
-  EXPECT_EQ(schedule.short_items, 56);
+  EXPECT_EQ(schedule.short_items.count, 56);
+  EXPECT_EQ(schedule.short_items.early, 28);
   const auto is_wide = [](const WorkItem& item) { return item.queries > 1; };
   EXPECT_TRUE(is_wide(schedule.items.front()));
   EXPECT_TRUE(std::ranges::any_of(std::span(schedule.items).subspan(100), is_wide));
+}
+
+TEST(PlannerOrder, CausalTilesFormOneBandUntilTheCheapestEvenOutTheEnd) {
+  Scenario scenario = dense_scenario(4096, 4096);
+  const MachineModel machine{.tiles = {{128, 12, 3000}},
+                             .workers = 8,
+                             .key_step = 128,
+                             .bytes_per_ns = 2000,
+                             .partial_bytes_per_ns = 100};
+  const Schedule schedule =
+      make_plan(scenario.batch(), {.causal = true, .num_splits = 1}, kHeads, machine).schedule;
+  const int32_t band = schedule.items.front().band_size;
+  EXPECT_GT(band, schedule.size().items / 2);
+  EXPECT_LT(band, schedule.size().items);
+  EXPECT_EQ(schedule.items.back().key_end, machine.key_step);
+}
+
+TEST(PlannerSharing, PrefillChunksLeaveThePrefixToTheDecodes) {
+  Random random("chunks");
+  Scenario scenario = shared_prefix(2048, Integers(32, 1024), 1, 16, random);
+  scenario.q_lens.at(5) = scenario.q_lens.at(31) = 1000;
+  const MachineModel machine{.tiles = {{32, 7, 400}, {128, 12, 3000}},
+                             .workers = 8,
+                             .key_step = 128,
+                             .bytes_per_ns = 200,
+                             .partial_bytes_per_ns = 100};
+  const Planned planned = make_plan(scenario.batch(), {.causal = true}, kHeads, machine);
+  EXPECT_LT(planned.description.partial_states, 200);
+  EXPECT_LT(planned.description.bytes_read, planned.description.bytes_read_unshared / 2);
 }
 
 /// Two requests in pages of 16, as a table or as one explicit level, for a test to spoil.

@@ -105,14 +105,7 @@ void LoadedPlan::check_against_arrays(const Call& call, const planner::Demands& 
     call.fail("table.page_size is ", demands.page_size, ", expected ", demands_.page_size,
               ": a plan with a capacity keeps its page size");
   }
-  if (const int64_t pages = arrays_.pages(); demands.highest_page >= pages) {
-    if (demands.unpaged_tokens) {
-      call.fail("the lengths add up to ", *demands.unpaged_tokens, " tokens, but the plan ran with only ",
-                pages);
-    }
-    call.fail("the table uses page id ", demands.highest_page, ", but the plan ran with a pool of only ",
-              pages, " pages");
-  }
+  if (const auto excess = demands.excess_over(arrays_.pages())) call.fail(*excess);
   if (demands.rows > arrays_.captured_rows) {
     call.fail("the batch has ", demands.rows, " rows, but a graph captured the plan with a q of only ",
               arrays_.captured_rows, "; capture it with as many rows as the capacity");

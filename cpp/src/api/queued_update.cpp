@@ -68,10 +68,7 @@ planner::Planned QueuedUpdate::make_plan(const BlockTableView& table) const {
   const Batch batch{PageTable{indptr, packed_pages(table, copy), lengths, terms_.page_size}, terms_.q_lens};
   planner::Planned planned =
       planner::make_plan(batch, terms_.options, terms_.heads, terms_.machine, terms_.room);
-  if (planned.demands.highest_page >= terms_.pool_pages) {
-    throw ValueError(text("the table uses page id ", planned.demands.highest_page,
-                          ", but the plan ran with a pool of only ", terms_.pool_pages, " pages"));
-  }
+  if (const auto excess = planned.demands.excess_over(terms_.pool_pages)) throw ValueError(*excess);
   return planned;
 }
 

@@ -17,7 +17,7 @@ struct alignas(16) WorkItem {
   int32_t key_begin;
   int32_t key_end;  ///< Above key_begin. Slots outside the range may hold anything, NaN included.
   int32_t split;    ///< Which of its tile's key ranges this is.
-  /// Items [band_begin, band_begin + band_size) read the same keys, so their tasks run head by head.
+  /// Items [band_begin, band_begin + band_size) begin at the same key, so their tasks run head by head.
   int32_t band_begin;
   int32_t band_size;
 };
@@ -113,6 +113,12 @@ struct ScheduleView {
   }
 };
 
+/// A schedule's last items, which are within the machine's limits for short ones. Each is a band of its own.
+struct ShortItems {
+  int32_t count = 0;
+  int32_t early = 0;  ///< About this many, and at most half, should start between the other items.
+};
+
 /// How many of each thing a schedule has, or may have.
 struct ScheduleSize {
   int32_t items = 0;
@@ -134,8 +140,7 @@ struct Schedule {
   std::vector<MergeRow> merges;
   int32_t page_size = 1;
   int32_t slots = 0;  ///< Partial states: float32 [slots, q_heads, dim], with LSE [slots, q_heads].
-  /// The last items, which are within the machine's limits for short ones. Each is a band of its own.
-  int32_t short_items = 0;
+  ShortItems short_items;
   HeadSlicing slicing;
 
   [[nodiscard]] ScheduleSize size() const {

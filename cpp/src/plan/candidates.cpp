@@ -12,6 +12,8 @@ namespace {
 constexpr std::array kTilesPerGroup{4.0, 1.0, 0.5};
 /// The least factor by which the penalty on partial states grows from one attempt to the next.
 constexpr double kMinPenaltyGrowth = 2;
+/// Predictions err by a few percent, so a plan with more work must be faster by this factor to be chosen.
+constexpr double kMarginForMoreWork = 1.03;
 
 /// No plan without sharing can finish before this.
 double unshared_lower_bound(const Requests& requests, const Costs& costs) {
@@ -48,14 +50,16 @@ Tiling fold_to_fit(const Forest& forest, double max_states, Costs costs) {
   }
 }
 
-/// In a deep tree, each node that is kept costs a partial state for every query below it. A group of
-/// neighbours needs only one for the whole path above the point where its own requests part.
-Tiling divide_and_fold_to_fit(const Forest& forest, int32_t group_queries, double max_states,
-                              const Costs& costs) {
-  const DividedForest divided = divide_forest(forest, group_queries);
+Tiling fold_to_fit(const DividedForest& divided, double max_states, const Costs& costs) {
   Tiling tiling = fold_to_fit(divided.forest, max_states, costs);
   for (Tile& tile : tiling.tiles) tile.node = divided.originals[tile.node];
   return tiling;
+}
+
+/// Whether some requests fill a tile by themselves, and others do not.
+bool is_mixed(const Requests& requests, const Costs& costs) {
+  const auto [fewest, most] = std::ranges::minmax(requests.list, {}, &Request::queries);
+  return fewest.queries < costs.queries_per_tile() && most.queries >= costs.queries_per_tile();
 }
 
 }  // namespace
@@ -77,27 +81,33 @@ Candidate best_candidate(const Forest& forest, Share share, std::optional<int64_
 
   const double max_states = kMaxStatesPerRow * rows + costs.states_to_fill_device(rows);
   std::optional<Candidate> best;
-  const auto consider = [&](Tiling tiling) {
+  const auto consider = [&](Tiling tiling, double margin = 1) {
     if (states_in(tiling) > max_states) return;
     Candidate candidate = split(std::move(tiling));
-    if (!best || candidate.splitting.time < best->splitting.time) best = std::move(candidate);
+    if (!best || margin * candidate.splitting.time < best->splitting.time) best = std::move(candidate);
   };
 
   const std::vector<Segment> folded = fold_where_cheaper(forest, costs);
   consider(tile(folded));
   if (!best) {
     consider(fold_to_fit(forest, max_states, costs));
+    // In a deep tree, each node that is kept costs a partial state for every query below it. A group of
+    // neighbours needs only one for the whole path above the point where its own requests part.
     for (const double tiles : kTilesPerGroup) {
       const int32_t group_queries = std::max(1, static_cast<int32_t>(tiles * costs.queries_per_tile()));
-      consider(divide_and_fold_to_fit(forest, group_queries, max_states, costs));
+      consider(fold_to_fit(divide_forest(forest, group_queries), max_states, costs));
     }
+  }
+  // A prefill chunk gains little from the prefix that it shares with decodes, and pays in partial states.
+  if (is_mixed(forest.requests, costs)) {
+    consider(fold_to_fit(set_apart(forest, costs.queries_per_tile()), max_states, costs));
   }
   // Folding minimizes the total work, but latency decides the time of a batch too small to fill the device.
   // So sharing nothing and sharing everything are tried too.
   if (unshared_lower_bound(forest.requests, costs) < best->splitting.time) {
     for (const std::vector<Segment>& segments : {fold_all(forest, costs), keep_all(forest)}) {
       if (segments.size() != folded.size() && states_in(forest, segments) <= max_states)
-        consider(tile(segments));
+        consider(tile(segments), kMarginForMoreWork);
     }
   }
   return std::move(*best);

@@ -143,30 +143,40 @@ void add_levels(Forest& forest, std::span<const Level> levels, bool share) {
   }
 }
 
+bool is_leaf(const Forest& forest, int32_t index) {
+  return index + 1 == std::ssize(forest.nodes) || forest.nodes[index + 1].parent != index;
+}
+
+/// Appends a copy of node `index` for `members`, under the copy `parent`, and returns its index.
+int32_t copy_node(DividedForest& divided, const Forest& forest, int32_t index, Interval members,
+                  int32_t parent) {
+  std::vector<Node>& copies = divided.forest.nodes;
+  Node node = forest.nodes[index];
+  node.members = members;
+  node.parent = parent;
+  if (!is_leaf(forest, index)) {
+    node.queries = 0;
+    node.first_key = kMaxCount;
+  }
+  // An only child replaces its parent, which is the last node copied.
+  if (parent != kNone && copies[parent].members.size() == members.size()) {
+    node.parent = copies.back().parent;
+    copies.pop_back();
+    divided.originals.pop_back();
+  }
+  copies.push_back(node);
+  divided.originals.push_back(index);
+  return static_cast<int32_t>(copies.size()) - 1;
+}
+
 /// Appends copies of the nodes that have members in `group`. In depth-first order, those are the ancestors of
 /// node `first` and then the nodes from `first` on. Returns the next group's `first`.
 int32_t copy_group(DividedForest& divided, const Forest& forest, Interval group, int32_t first,
                    std::vector<int32_t>& copy_of) {
-  std::vector<Node>& copies = divided.forest.nodes;
   const auto copy = [&](int32_t index) {
-    const Node& original = forest.nodes[index];
-    Node node = original;
-    node.members = original.members.within(group);
-    node.parent = original.parent == kNone ? kNone : copy_of[original.parent];
-    const bool is_leaf = index + 1 == std::ssize(forest.nodes) || forest.nodes[index + 1].parent != index;
-    if (!is_leaf) {
-      node.queries = 0;
-      node.first_key = kMaxCount;
-    }
-    // An only child replaces its parent, which is the last node copied.
-    if (node.parent != kNone && copies[node.parent].members.size() == node.members.size()) {
-      node.parent = copies.back().parent;
-      copies.pop_back();
-      divided.originals.pop_back();
-    }
-    copy_of[index] = static_cast<int32_t>(copies.size());
-    copies.push_back(node);
-    divided.originals.push_back(index);
+    const Node& node = forest.nodes[index];
+    copy_of[index] = copy_node(divided, forest, index, node.members.within(group),
+                               node.parent == kNone ? kNone : copy_of[node.parent]);
   };
 
   std::vector<int32_t> ancestors;
@@ -206,6 +216,35 @@ DividedForest divide_forest(const Forest& forest, int32_t group_queries) {
       queries += forest.requests.list[forest.members[group.end]].queries;
     }
     first_node = copy_group(divided, forest, group, first_node, copy_of);
+  }
+  complete_inner_nodes(divided.forest.nodes);
+  return divided;
+}
+
+DividedForest set_apart(const Forest& forest, int32_t fewest_queries) {
+  DividedForest divided{{.requests = forest.requests, .is_from_table = true}, {}};
+  std::vector<int32_t>& members = divided.forest.members;
+  std::vector<int32_t> staying_before{0};
+  for (const int32_t member : forest.members) {
+    if (forest.requests.list[member].queries < fewest_queries) members.push_back(member);
+    staying_before.push_back(static_cast<int32_t>(members.size()));
+  }
+  std::vector<int32_t> copy_of(forest.nodes.size(), kNone);
+  std::vector<int32_t> leaving;
+  for (int32_t index = 0; index < std::ssize(forest.nodes); ++index) {
+    const Node& node = forest.nodes[index];
+    const Interval staying{staying_before[node.members.begin], staying_before[node.members.end]};
+    if (!staying.empty()) {
+      copy_of[index] =
+          copy_node(divided, forest, index, staying, node.parent == kNone ? kNone : copy_of[node.parent]);
+    } else if (is_leaf(forest, index)) {
+      leaving.push_back(index);
+    }
+  }
+  for (const int32_t leaf : leaving) {
+    const auto place = static_cast<int32_t>(members.size());
+    members.push_back(forest.members[forest.nodes[leaf].members.begin]);
+    copy_node(divided, forest, leaf, {place, place + 1}, kNone);
   }
   complete_inner_nodes(divided.forest.nodes);
   return divided;

@@ -56,4 +56,7 @@ struct DividedForest {
 /// Needs a forest from a table.
 DividedForest divide_forest(const Forest& forest, int32_t group_queries);
 
+/// Makes each request with `fewest_queries` or more a tree of its own. Needs a forest from a table.
+DividedForest set_apart(const Forest& forest, int32_t fewest_queries);
+
 }  // namespace cascadekv::planner

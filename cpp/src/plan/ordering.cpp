@@ -1,6 +1,7 @@
 #include "plan/ordering.h"
 
 #include <functional>
+#include <map>
 #include <tuple>
 #include <utility>
 
@@ -14,8 +15,10 @@ namespace {
 constexpr int32_t kFewestShortWaves = 2;
 /// A band of this many fetches its keys rarely enough.
 constexpr int32_t kFewestBandItems = 4;
+/// Less memory-bound work than this share of all is not worth mixing in.
+constexpr double kNegligibleShare = 0.03;
 /// A task starts early enough to take this many times its predicted time.
-constexpr double kSlackMargin = 1.25;
+constexpr double kSlackMargin = 1.5;
 
 /// Gives consecutive slots to each row that several items compute. They are in order of position, so the
 /// merge gives the same bits whichever item finishes first.
@@ -50,7 +53,7 @@ void assign_slots(Schedule& schedule, const std::vector<Tile>& tiles, const std:
   });
 }
 
-/// Pieces that read the same keys at the same cost.
+/// Pieces that begin at the same key.
 struct Band {
   Interval members;  // Of the pieces in their sorted order.
   double cost;
@@ -89,25 +92,73 @@ class ItemOrder {
                           &piece);
     }
     std::ranges::sort(order_);
+    const double share = memory_bound_share();
+    if (share < kNegligibleShare) gather_readers();
+    const bool is_mixed = costs_.machine().interleaves && share >= kNegligibleShare && share < 1;
 
     schedule_.items.reserve(pieces_.size());
-    for (const Band& band : ordered_bands()) {
+    for (const Band& band : ordered_bands(is_mixed)) {
       const int32_t begin = schedule_.size().items;
       for (int32_t index = band.members.begin; index < band.members.end; ++index) {
         add_item(*order_[index].second, begin, band.members.size());
       }
     }
     for (const Piece* piece : short_pieces) add_item(*piece, schedule_.size().items, 1);
-    schedule_.short_items = static_cast<int32_t>(short_pieces.size());
+    // Half hide their memory time behind the other items, and half fill the gaps at the end.
+    const auto count = static_cast<int32_t>(short_pieces.size());
+    schedule_.short_items = {count, count > 0 && can_delay_items() ? count / 2 : 0};
   }
 
  private:
   using Key = std::tuple<double, int32_t, int32_t>;  // -cost, and the page id and slot of the first key.
+  using Entry = std::pair<Key, const Piece*>;
 
-  [[nodiscard]] std::vector<Band> ordered_bands() const {
-    const auto is_memory_bound = [](const auto& entry) { return entry.second->is_memory_bound; };
-    const bool is_mixed = costs_.machine().interleaves && std::ranges::any_of(order_, is_memory_bound) &&
-                          !std::ranges::all_of(order_, is_memory_bound);
+  /// The share of the work that is memory-bound.
+  [[nodiscard]] double memory_bound_share() const {
+    double work = 0;
+    double memory_bound = 0;
+    for (const auto& [key, piece] : order_) {
+      work += piece->cost;
+      memory_bound += piece->is_memory_bound ? piece->cost : 0;
+    }
+    return work == 0 ? 0 : memory_bound / work;
+  }
+
+  /// Causal tiles read the same keys at different costs, so an order by cost would scatter them. But items
+  /// may go in any order while enough cheaper ones follow to even out the end. So those form bands whatever
+  /// they cost, and then the same goes for the cheaper ones.
+  void gather_readers() {
+    for (auto begin = order_.begin(); begin != order_.end();) {
+      double gaps = begin->second->cost * costs_.machine().workers / schedule_.slicing.count;
+      auto end = order_.end();
+      while (end != begin && gaps > 0) gaps -= (--end)->second->cost;
+      while (end != begin && end != order_.end() && end->first == (end - 1)->first) --end;
+      if (end == begin || end == order_.end()) return;
+      rank_by_costliest_reader({begin, end});
+      begin = end;
+    }
+  }
+
+  /// Entries that begin at the same key move up to the first of them.
+  static void rank_by_costliest_reader(std::span<Entry> entries) {
+    std::map<std::pair<int32_t, int32_t>, Key> first_at;
+    for (auto& [key, piece] : entries) {
+      key = first_at.try_emplace({std::get<1>(key), std::get<2>(key)}, key).first->second;
+    }
+    std::ranges::stable_sort(entries, {}, &Entry::first);
+  }
+
+  /// Whether the costliest item is compute-bound, and well short of a worker's share of those in order_.
+  [[nodiscard]] bool can_delay_items() const {
+    if (order_.empty()) return false;
+    double work = 0;
+    for (const auto& [key, piece] : order_) work += piece->cost;
+    const Piece& costliest = *order_.front().second;
+    return !costliest.is_memory_bound &&
+           kSlackMargin * costliest.cost * costs_.machine().workers < work * schedule_.slicing.count;
+  }
+
+  [[nodiscard]] std::vector<Band> ordered_bands(bool is_mixed) const {
     // A band runs as one, so a long one would leave no room for the other kind.
     const int32_t most =
         is_mixed ? std::max(kFewestBandItems, costs_.machine().workers / 2 / schedule_.slicing.count)
@@ -152,7 +203,7 @@ class ItemOrder {
   const std::vector<Tile>& tiles_;
   const std::vector<Piece>& pieces_;
   const Costs& costs_;
-  std::vector<std::pair<Key, const Piece*>> order_;
+  std::vector<Entry> order_;
 };
 
 }  // namespace

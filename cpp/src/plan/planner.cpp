@@ -48,6 +48,16 @@ std::optional<Planned> schedule_within(const ScheduleSize& room, const Forest& f
 
 }  // namespace
 
+std::optional<std::string> Demands::excess_over(int64_t pool_pages) const {
+  if (highest_page < pool_pages) return std::nullopt;
+  if (unpaged_tokens) {
+    return text("the lengths add up to ", *unpaged_tokens, " tokens, but the plan ran with only ",
+                pool_pages);
+  }
+  return text("the table uses page id ", highest_page, ", but the plan ran with a pool of only ", pool_pages,
+              " pages");
+}
+
 Planned schedule_forest(const Forest& forest, Share share, std::optional<int64_t> num_splits,
                         const Heads& heads, const MachineModel& machine) {
   if (num_splits && *num_splits < 1) throw ValueError(text("num_splits is ", *num_splits, ", expected >= 1"));

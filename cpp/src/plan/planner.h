@@ -16,6 +16,9 @@ struct Demands {
   /// If K and V are unpaged, the tokens that they must hold. They are read as one page, or with a page_size
   /// of 1 as a page for each token.
   std::optional<int32_t> unpaged_tokens{};
+
+  /// Why a plan that ran with `pool_pages` cannot take this batch, if it cannot.
+  [[nodiscard]] std::optional<std::string> excess_over(int64_t pool_pages) const;
 };
 
 struct Planned {

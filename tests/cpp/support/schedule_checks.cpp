@@ -113,7 +113,7 @@ AssertionResult keeps_items_within_limits(const Schedule& schedule, const Machin
                                 << ", " << item.key_end << ")";
     }
   }
-  for (const WorkItem& item : std::span(schedule.items).last(schedule.short_items)) {
+  for (const WorkItem& item : std::span(schedule.items).last(schedule.short_items.count)) {
     if (item.band_size != 1 || item.queries * schedule.slicing.width > machine.short_item_rows ||
         item.key_end - item.key_begin > machine.short_item_keys) {
       return AssertionFailure() << "the item of query " << item.first_query << " is not short";

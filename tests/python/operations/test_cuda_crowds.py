@@ -2,7 +2,9 @@
 
 import itertools
 
+import cascadekv as ck
 import pytest
+import torch
 from support import steps
 from support.accuracy import same_bits
 
@@ -21,3 +23,20 @@ def test_a_crowd_of_short_and_long_requests(data, page_size, kv_dtype, dim):
     step.expect().check(first)
     for _ in range(20):
         assert same_bits(plan.run(*step.arrays, return_lse=True), first)
+
+
+@pytest.mark.parametrize("capacity", [None, ck.Capacity(2048, 2048, 1 << 17)])
+def test_short_leaves_between_the_tiles_of_their_prefix(data, capacity):
+    suffixes = [data.choice(1, 16, 31, 64) for _ in range(2000)]
+    step = steps.shared_prefix(data, 320, suffixes, dim=128, heads=(24, 6))
+    plan = step.plan(share="always", capacity=capacity)
+    step.expect().check(plan.run(*step.arrays, return_lse=True))
+
+
+def test_wide_heads_whose_queries_come_from_memory(data):
+    """Copies that miss L2 land in any order, so this shows two that have the same target."""
+    step = steps.shared_prefix(data, 256, [16] * 64, dim=512, heads=(32, 4))
+    plan, expected = step.plan(share="always"), step.expect()
+    for _ in range(5):
+        torch.zeros(1 << 26, device="cuda")
+        expected.check(plan.run(*step.arrays, return_lse=True))

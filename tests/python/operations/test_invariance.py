@@ -52,6 +52,13 @@ def test_bits_do_not_depend_on_the_batch(data, dtype):
     check_invariance(batch(data, dtype=dtype))
 
 
+@pytest.mark.parametrize("scale", [1.0, 3000.0])
+def test_bits_do_not_depend_on_the_rescales_of_other_rows(data, scale):
+    step, everyone = batch(data), list(range(len(Q_LENS)))
+    for request, state in enumerate(run_requests(step, everyone, scale=scale)):
+        assert same_bits(run_requests(step, [request], scale=scale)[0], state)
+
+
 @pytest.mark.parametrize(
     "shape",
     [

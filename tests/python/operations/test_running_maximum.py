@@ -21,10 +21,21 @@ def with_scores(data, rows, scores, dtype):
 @pytest.mark.emulated_cases(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 12, 40])
-@pytest.mark.parametrize("rise", [0.5, 1.7, 1.8, 4])
+@pytest.mark.parametrize("rise", [0.5, 1.7, 2.42, 2.43, 4])
 def test_scores_rise_or_fall_in_stairs(data, rise, rows, dtype):
     arrays = with_scores(data, rows, torch.arange(KEYS) // 128 * rise, dtype)
     check_attention(data, *arrays, scale=1.0, unit_normal=False, splits=(1,))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("jump", [3, 12, 100])
+def test_one_key_outgrows_the_rest_at_any_place_in_a_step(data, jump, dtype):
+    for place in (640, 703, 705, 767):
+        scores = torch.zeros(KEYS)
+        scores[place] = jump
+        check_attention(
+            data, *with_scores(data, 40, scores, dtype), scale=1.0, unit_normal=False, splits=(1,)
+        )
 
 
 @pytest.mark.parametrize("rows", [1, 40])

@@ -9,9 +9,9 @@ from cascadekv import _core
 
 BUDGET = 64 * 1024
 EM_CUDA = 190
-#: The mangled arguments of hopper::KernelTraits. The last is its Features.
-HOPPER_KERNEL = re.compile(r"\.text\..*6hopper13attend_kernel.*8FeaturesE(\d+)E")
-MASK_FEATURE = 8
+#: The mangled arguments of hopper::KernelTraits. The last is its index in kVariants.
+HOPPER_KERNEL = re.compile(r"\.text\..*6hopper13attend_kernel.*Lm(\d+)E")
+VARIANTS_WITH_A_MASK = {3, 4, 6, 8}
 
 
 def cubin_sections(library):
@@ -35,7 +35,7 @@ def test_hopper_kernels_without_a_mask_fit_the_code_budget():
     sizes = {
         name: size
         for name, size in cubin_sections(library)
-        if (kernel := HOPPER_KERNEL.match(name)) and not int(kernel[1]) & MASK_FEATURE
+        if (kernel := HOPPER_KERNEL.match(name)) and int(kernel[1]) not in VARIANTS_WITH_A_MASK
     }
     assert sizes, "found no Hopper kernel; have they been renamed, or the cubins compressed?"
     assert {name: size for name, size in sizes.items() if size > BUDGET} == {}

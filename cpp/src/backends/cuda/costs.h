@@ -13,10 +13,10 @@ struct TileCost {
 // The table starts here.
 inline constexpr TileCost kHopperThin{7, 400};
 inline constexpr TileCost kHopperNarrow{10, 400};
-inline constexpr TileCost kHopperWide{13, 3000};
-inline constexpr TileCost kHopperFloat8Thin{12, 400};
-inline constexpr TileCost kHopperFloat8Narrow{13, 400};
-inline constexpr TileCost kHopperFloat8Wide{16, 3000};
+inline constexpr TileCost kHopperWide{12.35, 3000};
+inline constexpr TileCost kHopperFloat8Thin{8, 400};
+inline constexpr TileCost kHopperFloat8Narrow{10, 400};
+inline constexpr TileCost kHopperFloat8Wide{13, 3000};
 inline constexpr TileCost kAmpereThin{28, 2500};
 inline constexpr TileCost kAmpereNarrow{32, 3000};
 inline constexpr TileCost kAmpereWide{46, 4000};
@@ -37,8 +37,14 @@ inline constexpr double kSmallMergeStart = 800;
 /// For heads wider than 256. Hopper's are from traces of its tasks, and Ampere's from counts of instructions.
 inline constexpr TileCost kHopperWideHeadsThin{26, 2500};
 inline constexpr TileCost kHopperWideHeads{29, 7000};
+/// Unless they are latent. K and V then have one stage each, so loads and products take turns.
+inline constexpr TileCost kHopperWideValuesThin{42, 2500};
+inline constexpr TileCost kHopperWideValues{44, 7000};
 inline constexpr TileCost kAmpereWideHeadsNarrow{40, 4000};
 inline constexpr TileCost kAmpereWideHeads{80, 5000};
+
+/// In place of kPartialBandwidthRatio. An Ampere block loads nothing while it stores a partial state.
+inline constexpr double kAmperePartialBandwidthRatio = 0.36;
 
 /// The fraction by which a kernel is slower when it has to gather its keys one by one.
 inline constexpr double kGatherSlowdown = 0.08;

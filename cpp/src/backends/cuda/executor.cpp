@@ -125,6 +125,7 @@ class CudaExecutor final : public Executor {
                      .page_size = schedule.page_size,
                      .tasks = size.items * schedule.slicing.count,
                      .slicing = schedule.slicing};
+    run_.by_page_size = Divisor(schedule.page_size);
     run_.header = at<PlanHeader>(offsets.header);
     run_.follows_updates = room_.has_value();
     run_.planned_short_items = schedule.short_items;

@@ -41,6 +41,11 @@ bool is_wide(int qk_dim, int v_dim) {
   return shape_index(ampere::kTileShapes, qk_dim, v_dim) == ampere::kTileShapes.size();
 }
 
+/// Only a run's arrays tell for sure, but models with such heads all keep V inside K.
+bool looks_latent(const Heads& heads) {
+  return is_wide(heads.qk_dim, heads.v_dim) && heads.qk_dim > heads.v_dim;
+}
+
 template <DType kDType>
 Launcher launcher_for(Family family, const CacheView& cache) {
   if constexpr (kHasHopperKernels) {
@@ -91,8 +96,9 @@ void describe_hopper(MachineModel& model, const Card& card, const Heads& heads) 
   const hopper::TileShape& shape =
       hopper::kTileShapes[hopper::shape_index_for(heads.qk_dim, heads.v_dim, heads.kv_dtype)];
   if (shape.is_wide()) {
-    model.tiles = {tile_class(hopper::kThinRows, kHopperWideHeadsThin, 1),
-                   tile_class(shape.rows(), kHopperWideHeads, 1)};
+    model.tiles = {
+        tile_class(hopper::kThinRows, looks_latent(heads) ? kHopperWideHeadsThin : kHopperWideValuesThin, 1),
+        tile_class(shape.rows(), looks_latent(heads) ? kHopperWideHeads : kHopperWideValues, 1)};
   } else {
     const double work = std::max(kHopperDim64Ratio, work_of(shape.qk_dim, shape.v_dim));
     const bool is_float8 = heads.kv_dtype == DType::float8_e4m3fn;
@@ -112,7 +118,7 @@ void describe_hopper(MachineModel& model, const Card& card, const Heads& heads) 
 
 void describe_ampere(MachineModel& model, const Card& card, const Heads& heads) {
   if (is_wide(heads.qk_dim, heads.v_dim)) {
-    model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereWideHeadsNarrow, 1),
+    model.tiles = {tile_class(kMmaRows, costs::kAmpereWideHeadsNarrow, 1),
                    tile_class(ampere::kNarrowRows, costs::kAmpereWideHeads, 1)};
     model.workers = card.multiprocessors;
     model.key_step = ampere::kWideKeys;
@@ -121,8 +127,9 @@ void describe_ampere(MachineModel& model, const Card& card, const Heads& heads) 
   const ampere::TileShape& shape =
       ampere::kTileShapes[shape_index(ampere::kTileShapes, heads.qk_dim, heads.v_dim)];
   const double work = work_of(shape.qk_dim, shape.v_dim);
-  model.tiles = {tile_class(ampere::kWarpRows, costs::kAmpereThin, work),
+  model.tiles = {tile_class(kMmaRows, costs::kAmpereThin, work),
                  tile_class(ampere::kNarrowRows, costs::kAmpereNarrow, work)};
+  model.partial_bytes_per_ns = costs::kAmperePartialBandwidthRatio * card.bytes_per_ns;
   if (shape.rows > ampere::kNarrowRows)
     model.tiles.push_back(tile_class(shape.rows, costs::kAmpereWide, work));
   model.workers = card.multiprocessors * std::clamp(blocks_per_multiprocessor(card, shape.shared_bytes()), 1,
@@ -198,6 +205,9 @@ Family choose_family(const Card& card, const Heads& heads) {
 MachineModel machine_model(Family family, const Card& card, const Heads& heads) {
   MachineModel model;
   model.bytes_per_ns = card.bytes_per_ns;
+  // The planner counts the bytes of V too.
+  if (looks_latent(heads))
+    model.bytes_per_ns *= static_cast<double>(heads.qk_dim + heads.v_dim) / heads.qk_dim;
   model.partial_bytes_per_ns = costs::kPartialBandwidthRatio * card.bytes_per_ns;
   model.reread_cost = costs::kRereadCost;
   model.merge_start = costs::kMergeStart;

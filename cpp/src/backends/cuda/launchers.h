@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backends/cuda/backward_tasks.h"
+#include "backends/cuda/divisor.h"
 #include "backends/cuda/runtime.h"
 #include "contract/partials.h"
 
@@ -14,7 +15,7 @@ namespace cascadekv::cuda {
 struct PlanHeader {
   int32_t tasks = 0;
   int32_t merges = 0;
-  int32_t short_items = 0;
+  ShortItems short_items{};
 };
 
 /// The persistent kernel hands out tasks with these. They are 0 between launches, and launches that may
@@ -28,6 +29,7 @@ struct TaskCounters {
 struct Run {
   AttendArguments arguments;
   ScheduleView schedule;
+  Divisor by_page_size;
   Partials partials;
   const PlanHeader* header;
   TaskCounters* counters;
@@ -35,12 +37,12 @@ struct Run {
   bool follows_updates;
   bool has_one_page_items;            ///< No item goes past its first page, as in a dense cache.
   int32_t max_item_keys = kMaxCount;  ///< No item has more keys.
-  int32_t planned_short_items = 0;
+  ShortItems planned_short_items{};
 
   [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t tasks() const {
     return follows_updates ? header->tasks : schedule.tasks;
   }
-  [[nodiscard]] CASCADEKV_HOST_DEVICE int32_t short_items() const {
+  [[nodiscard]] CASCADEKV_HOST_DEVICE ShortItems short_items() const {
     return follows_updates ? header->short_items : planned_short_items;
   }
   /// For a kernel with a block for each task, where blocks loop if there are more.

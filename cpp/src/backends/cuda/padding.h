@@ -6,6 +6,8 @@
 
 namespace cascadekv::cuda {
 
+inline constexpr int kMmaRows = 16;  ///< The M of mma.sync, and a warp's rows of a wgmma.
+
 /// The first of a family's tile shapes that takes these dims. If none does, the number of shapes.
 template <typename Shapes>
 constexpr std::size_t shape_index(const Shapes& shapes, int qk_dim, int v_dim) {

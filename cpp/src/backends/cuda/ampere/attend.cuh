@@ -14,19 +14,15 @@
 namespace cascadekv::cuda::ampere {
 
 /// A circular buffer of tiles, which hold a step's K and its V in turn. One is read while the others load.
-/// float8 waits in a buffer of its own, and is widened into the first tile.
+/// float8 takes turns in all tiles but the last, and is widened into that one.
 template <DType kDType, int kKeys, int kDim, int kTiles, bool kTakesFloat8>
 class KvRing {
  public:
   static constexpr int kWarpKeys = kKeys / kWarps;
   static constexpr int kLoading = kTiles - 1;
 
-  union Storage {
+  struct Storage {
     SharedTile<kKeys, kDim> tiles[kTiles];
-    struct {
-      SharedTile<kKeys, kDim> tile;
-      Float8Rows<kWarpKeys, kDim> staged[kLoading][kWarps];
-    } float8;
   };
 
   __device__ KvRing(Storage& storage, const CacheView& cache, int kv_head)
@@ -37,9 +33,9 @@ class KvRing {
     wait_for_copy_groups<kLoading - 1>();
     __syncthreads();
     if (!is_float8()) return storage_.tiles[free_ == kLoading ? 0 : free_ + 1];
-    storage_.float8.staged[free_][warp()].template widen<kDType>(storage_.float8.tile, warp() * kWarpKeys);
+    widen_rows<kDType, kWarpKeys>(storage_.tiles[kLoading], staged(), warp() * kWarpKeys);
     __syncthreads();
-    return storage_.float8.tile;
+    return storage_.tiles[kLoading];
   }
 
   /// Starts loading this warp's keys or values into the free tile, if they exist. A lane has the place of
@@ -48,11 +44,15 @@ class KvRing {
     const PagesView& pages = is_v ? cache_.v : cache_.k;
     const int dim = is_v ? cache_.v_dim : cache_.qk_dim;
     if (exists && is_float8()) {
-      storage_.float8.staged[free_][warp()].fetch(kv_source<std::uint8_t>(pages, place, kv_head_), dim);
+      staged().template gather<kWarpKeys>(warp() * kWarpKeys, kv_source<std::uint8_t>(pages, place, kv_head_),
+                                          dim / 2);
     } else if (exists && dim == kDim && __all_sync(kAllLanes, fits_in_page(place))) {
-      const Place first{place.page, place.slot - own_key()};
+      const auto page = static_cast<uint32_t>(place.page);
+      const auto slot = static_cast<uint32_t>(place.slot - own_key());
       storage_.tiles[free_].template copy_rows<kWarpKeys>(
-          warp() * kWarpKeys, kv_source(pages, first, kv_head_), 2 * pages.slot_stride);
+          warp() * kWarpKeys,
+          static_cast<const std::uint16_t*>(pages.data) + pages.offset(page, slot, kv_head_),
+          2 * pages.slot_stride);
     } else if (exists) {
       storage_.tiles[free_].template gather<kWarpKeys>(warp() * kWarpKeys, kv_source(pages, place, kv_head_),
                                                        dim);
@@ -67,6 +67,9 @@ class KvRing {
   /// If it holds for all of a warp's keys, they exist and lie in one page.
   static __device__ bool fits_in_page(Place place) {
     return place.page != Place::kNowhere && place.slot >= own_key();
+  }
+  [[nodiscard]] __device__ Float8Tile<kKeys, kDim>& staged() const {
+    return reinterpret_cast<Float8Tile<kKeys, kDim>&>(storage_.tiles[free_]);
   }
   [[nodiscard]] __device__ bool is_float8() const {
     return kTakesFloat8 && cache_.dtype == DType::float8_e4m3fn;
@@ -113,7 +116,7 @@ struct Attention {
   static __device__ __forceinline__ void run_rows(const Run& run, const Task& task, int row_begin,
                                                   OutputCarry<kVDim>* carry, SharedStorage& shared) {
     constexpr int kBlocks = sizeof...(kBlock);
-    constexpr int kOwnRows = kBlocks * kWarpRows;
+    constexpr int kOwnRows = kBlocks * kMmaRows;
     const CacheView& cache = run.arguments.cache;
     const WorkItem& item = task.item;
     const int lane = threadIdx.x % kWarpSize;
@@ -123,10 +126,10 @@ struct Attention {
     const int first_row = row_begin + (warp + blockIdx.x) % kWarps * kOwnRows;
     const bool has_rows = first_row < task.rows();
 
-    OnlineSoftmax<kFeatures> softmax[]{{run, task, first_row + kBlock * kWarpRows}...};
+    OnlineSoftmax<kFeatures, kBlocks == 1> softmax[]{{run, task, first_row + kBlock * kMmaRows}...};
     const void* query = q_source(run.arguments.q, row_of(run.schedule, task, first_row + lane % kOwnRows));
     const auto locate = [&](int first_key) {
-      return place_of(run.schedule, item, first_key + warp * Ring::kWarpKeys + lane % Ring::kWarpKeys);
+      return place_of(run, item, first_key + warp * Ring::kWarpKeys + lane % Ring::kWarpKeys);
     };
     Place next = locate(item.key_begin);
     wait_for_earlier_kernels();
@@ -154,8 +157,8 @@ struct Attention {
         });
         Fragment<kKeys> s[kBlocks];
         multiply_qk<kDType>(s, shared.q.from_row(first_row), k);
-        (softmax[kBlock].find_max(s[kBlock], key), ...);
-        (softmax[kBlock].template exponentiate<kDType>(s[kBlock], p[kBlock], o[kBlock]), ...);
+        (softmax[kBlock].to_logits(s[kBlock], key), ...);
+        (softmax[kBlock].template weigh<kDType>(s[kBlock], p[kBlock], o[kBlock]), ...);
       }
       const auto& v = ring.take();
       ring.load(true, next, key + kAhead < item.key_end);
@@ -170,7 +173,8 @@ template <typename Kernel>
 __global__ __launch_bounds__(kWarps* kWarpSize,
                              kBlocksPerMultiprocessor) void attend_kernel(const __grid_constant__ Run run) {
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
+  const uint32_t address = unhoisted(shared_address(memory));  // Or else each use works it out again.
+  auto& shared = *static_cast<typename Kernel::SharedStorage*>(__cvta_shared_to_generic(address));
   for_each_task(run, [&](const Task& task) { Kernel::run_task(run, task, shared); });
 }
 

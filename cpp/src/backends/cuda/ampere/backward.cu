@@ -49,8 +49,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void gradient_kernel(
       const auto& streamed = shared.streamed[buffer];
       typename Tile::Scores s[1];
       typename Tile::Scores grad_p[1];
-      multiply_qk<kDType>(s, shared.kept[0].from_row(warp * kWarpRows), streamed[0]);
-      multiply_qk<kDType>(grad_p, shared.kept[1].from_row(warp * kWarpRows), streamed[1]);
+      multiply_qk<kDType>(s, shared.kept[0].from_row(warp * kMmaRows), streamed[0]);
+      multiply_qk<kDType>(grad_p, shared.kept[1].from_row(warp * kMmaRows), streamed[1]);
       tile.differentiate(s[0], grad_p[0], current, tile.offsets_of(shared.records[buffer]),
                          shared.records[buffer], [] {});
       const Operand p[]{Operand::template of<kDType>(s[0])};

@@ -9,9 +9,8 @@
 namespace cascadekv::cuda::ampere {
 
 inline constexpr int kWarps = 4;
-inline constexpr int kWarpRows = 16;  ///< The M of mma.sync.
 /// With one block of rows in each warp.
-inline constexpr int kNarrowRows = kWarps * kWarpRows;
+inline constexpr int kNarrowRows = kWarps * kMmaRows;
 inline constexpr int kBlocksPerMultiprocessor = 2;  ///< As registers allow.
 
 struct TileShape {

@@ -30,12 +30,12 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task, bool 
   const int warp = threadIdx.x / kWarpSize;
   const int half = warp / kWarps;
   // Each half starts at another warp, so that a narrow task does not use the same tensor core twice.
-  const int first_row = (warp + half) % kWarps * kWarpRows;
+  const int first_row = (warp + half) % kWarps * kMmaRows;
   const bool has_rows = first_row < task.rows();
   const int first_gathered = warp * kGatherRows;
   const int gathered = first_gathered + threadIdx.x % kGatherRows;
 
-  const auto locate = [&](int first_key) { return place_of(run.schedule, item, first_key + gathered); };
+  const auto locate = [&](int first_key) { return place_of(run, item, first_key + gathered); };
   const auto fetch = [&](int tile, bool is_v, Place place) {
     if (first_gathered >= kKeys) return;
     const void* source = kv_source(is_v ? cache.v : cache.k, place, task.slice.kv_head);
@@ -72,8 +72,8 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task, bool 
                                              [&](SpanEnd end) { softmax.end_span(o[0], carry, end); });
       Fragment<kKeys> s[1];
       multiply_qk<kDType>(s, shared.q.from_row(first_row), shared.tiles[k_tile]);
-      softmax.find_max(s[0], key);
-      softmax.exponentiate<kDType>(s[0], p[0], o[0]);
+      softmax.to_logits(s[0], key);
+      softmax.weigh<kDType>(s[0], p[0], o[0]);
     }
     if (!is_latent) {
       swap_tiles();

@@ -1,5 +1,7 @@
-// Stages float8 rows of K or V in shared memory, and widens them into a 16-bit tile.
+// Widens float8 rows of K or V from one tile in shared memory into another.
 #pragma once
+
+#include <algorithm>
 
 #include "backends/cuda/device/shared_tile.cuh"
 
@@ -33,64 +35,44 @@ __device__ __forceinline__ uint2 widen_four(uint32_t narrow) {
   if constexpr (kDType == DType::bfloat16) {
 #pragma unroll
     for (uint32_t& pair : pairs) {
-      pair =
-          pack_pair<kDType>(__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16)));
+      const float2 wide = __half22float2(reinterpret_cast<const __half2&>(pair));
+      pair = __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);  // Nothing is cut off.
     }
   }
   return {pairs[0], pairs[1]};
 }
 
-/// A warp's kCount rows in shared memory. A lane widens just what it fetched, so it waits for no other.
-template <int kCount, int kDim>
-class Float8Rows {
-  static constexpr int kRowLanes = kDim / 16;
-  static constexpr int kPassRows = kWarpSize / kRowLanes;
-  static constexpr int kPasses = kCount / kPassRows;
+/// Two float8 channels count as one of 16 bits, so such a tile is filled like any other.
+template <int kRows, int kDim>
+using Float8Tile = SharedTile<kRows, std::max(64, kDim / 2)>;
 
- public:
-  /// Starts the copies. Lane i knows the source of row i. A null source, and channels from `dim` on, give
-  /// zeros.
-  __device__ __forceinline__ void fetch(const void* source, int dim) {
-    unsigned long long from[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      from[pass] = __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(source), row(pass));
-    }
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      copy_async(shared_address(&parts_[pass][lane()]), from[pass] + 16 * part(),
-                 from[pass] != 0 && 16 * part() < dim);
-    }
-  }
-
-  /// Once the copies have landed.
-  template <DType kDType, int kRows>
-  __device__ __forceinline__ void widen(SharedTile<kRows, kDim>& tile, int first_row) const {
-    // A lane has two chunks of a row. Half of the lanes take their second first, which avoids bank conflicts.
-    const int flip = (part() / 4 ^ lane() / 8) % 2;
-    const int first_offset = tile.offset(row(0), 2 * part() + flip);
+/// A warp widens kCount rows from `first_row`, a multiple of 8. Adjacent lanes take adjacent rows, which the
+/// swizzle keeps free of bank conflicts.
+template <DType kDType, int kCount, int kRows, int kDim>
+__device__ __forceinline__ void widen_rows(SharedTile<kRows, kDim>& wide,
+                                           const Float8Tile<kRows, kDim>& narrow, int first_row) {
+  constexpr int kOwnChunks = kDim / 16 * kCount / kWarpSize;
+  constexpr int kBatch = std::min(kOwnChunks, 4);  // A batch fills at most a row of one panel.
+  const int lane = threadIdx.x % kWarpSize;
+  const int row = first_row + lane % kCount;
 #pragma unroll 1
-    for (int turn = 0; turn < 2; ++turn) {
-      uint2 narrow[kPasses];  // Loaded first, since the compiler cannot rule out that the stores alias them.
+  for (int done = 0; done < kOwnChunks; done += kBatch) {
+    const int first = lane / kCount * kOwnChunks + done;
+    uint4 chunks[kBatch];  // Loaded first, since the compiler cannot rule out that the stores alias them.
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) narrow[pass] = parts_[pass][lane()].items[flip ^ turn];
+    for (int chunk = 0; chunk < kBatch; ++chunk) {
+      chunks[chunk] =
+          *reinterpret_cast<const uint4*>(narrow.bytes + (narrow.offset(row, first) ^ 16 * chunk));
+    }
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const uint2 low = widen_four<kDType>(narrow[pass].x);
-        const uint2 high = widen_four<kDType>(narrow[pass].y);
-        const int swizzled = first_offset ^ 16 * (turn ^ pass * kPassRows % 8);
-        *reinterpret_cast<uint4*>(tile.bytes + swizzled + (first_row + pass * kPassRows) * tile.kRowBytes) = {
-            low.x, low.y, high.x, high.y};
-      }
+    for (int half = 0; half < 2 * kBatch; ++half) {
+      const uint4& chunk = chunks[half / 2];
+      const uint2 low = widen_four<kDType>(half % 2 == 0 ? chunk.x : chunk.z);
+      const uint2 high = widen_four<kDType>(half % 2 == 0 ? chunk.y : chunk.w);
+      *reinterpret_cast<uint4*>(wide.bytes + (wide.offset(row, 2 * first) ^ 16 * half)) = {low.x, low.y,
+                                                                                           high.x, high.y};
     }
   }
-
- private:
-  static __device__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ int part() { return threadIdx.x % kRowLanes; }
-  static __device__ int row(int pass) { return pass * kPassRows + lane() / kRowLanes; }
-
-  Vector<uint2, 2> parts_[kPasses][kWarpSize];
-};
+}
 
 }  // namespace cascadekv::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/device/elements.cuh"
+#include "backends/cuda/padding.h"
 
 namespace cascadekv::cuda {
 

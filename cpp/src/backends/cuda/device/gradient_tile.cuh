@@ -29,7 +29,6 @@ class GradientTile {
   static constexpr int kWidth = kOwnsKeys ? kDim / kShape.key_slices() : kDim;
   /// Only a task with a slot has more than one span.
   static constexpr int kSpanSteps = kOwnsKeys ? kBackwardSpanRows / kColumns : INT32_MAX;
-  static constexpr int kWarpRows = 16;
   static constexpr int kFetchingWarps = 4;
 
   using Scores = Fragment<kColumns>;
@@ -66,9 +65,9 @@ class GradientTile {
 
   /// Starts copying this warp's rows.
   __device__ __forceinline__ void keep(Kept& kept) {
-    const Entry own = entry_of(warp_ * kWarpRows + lane() % kWarpRows);
-    gather<kOwnsKeys, kWarpRows>(kept, warp_ * kWarpRows % 64, own.exists ? run_.tokens[own.index].row : -1,
-                                 own.head);
+    const Entry own = entry_of(warp_ * kMmaRows + lane() % kMmaRows);
+    gather<kOwnsKeys, kMmaRows>(kept, warp_ * kMmaRows % 64, own.exists ? run_.tokens[own.index].row : -1,
+                                own.head);
     if constexpr (!kOwnsKeys) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -175,7 +174,7 @@ class GradientTile {
 
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
   /// Within the block, this thread's `row` of a fragment.
-  [[nodiscard]] __device__ int block_row(int row) const { return warp_ * kWarpRows + lane() / 4 + 8 * row; }
+  [[nodiscard]] __device__ int block_row(int row) const { return warp_ * kMmaRows + lane() / 4 + 8 * row; }
   [[nodiscard]] __device__ const KeyTask& key_task() const { return run_.key_tasks[blockIdx.x]; }
 
   /// A row past the last stands for the last token.

@@ -75,6 +75,14 @@ class MaskRow {
     return key_begin_ < end && begin < key_end_;
   }
 
+  /// Starts to fetch the first of these keys that it covers. L2 is coherent, so this need not follow the PDL
+  /// wait.
+  __device__ void prefetch(int begin, int end) const {
+    if (!covers_some(begin, end)) return;
+    const int64_t offset = (key_zero_ + max(begin, key_begin_)) * size_of(mask_.dtype);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const std::byte*>(mask_.data) + offset));
+  }
+
   /// Branches on the mask's dtype once, and calls action(masked), where masked(logit, key) is the new logit.
   template <typename Action>
   __device__ __forceinline__ void visit(Action action) const {

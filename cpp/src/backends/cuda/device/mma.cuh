@@ -6,8 +6,6 @@
 
 namespace cascadekv::cuda {
 
-inline constexpr int kMmaRows = 16;
-
 /// Four 8 x 8 matrices, whose rows lanes 0-7, 8-15, 16-23 and 24-31 address.
 template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
@@ -40,12 +38,20 @@ __device__ __forceinline__ void multiply_add(float* sums, const uint32_t* left, 
 #undef CASCADEKV_MMA
 }
 
+/// The address `chunks` further along a row, for an even number. `address` is of the row's chunk 0 or 1.
+template <typename Tile>
+__device__ __forceinline__ uint32_t along_row(uint32_t address, int chunks) {
+  return (address ^ chunks % 8 * 16) + chunks / 8 * Tile::kPanelBytes;
+}
+
 /// S = Q K^T, for the first rows and keys of the tiles. Each load of K serves all the blocks of 16 rows.
 template <DType kDType, int kKeys, int kBlocks, int kTileRows, int kTileKeys, int kQkDim>
 __device__ __forceinline__ void multiply_qk(Fragment<kKeys> (&s)[kBlocks],
                                             const SharedTile<kTileRows, kQkDim>& q,
                                             const SharedTile<kTileKeys, kQkDim>& k) {
   const int lane = threadIdx.x % kWarpSize;
+  const uint32_t q_row = unhoisted(q.address(lane % 16, lane / 16));
+  const uint32_t k_row = unhoisted(k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2));
 #pragma unroll
   for (Fragment<kKeys>& block : s) block = {};
 #pragma unroll
@@ -53,12 +59,13 @@ __device__ __forceinline__ void multiply_qk(Fragment<kKeys> (&s)[kBlocks],
     uint32_t left[kBlocks][4];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      load_matrices<false>(left[block], q.from_row(kMmaRows * block).address(lane % 16, chunk + lane / 16));
+      load_matrices<false>(left[block], along_row<SharedTile<kTileRows, kQkDim>>(q_row, chunk) +
+                                            kMmaRows * block * q.kRowBytes);
     }
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t right[4];
-      load_matrices<false>(right, k.from_row(key).address(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+      load_matrices<false>(right, along_row<SharedTile<kTileKeys, kQkDim>>(k_row, chunk) + key * k.kRowBytes);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         multiply_add<kDType>(s[block].values + key / 2, left[block], right);
@@ -74,13 +81,14 @@ __device__ __forceinline__ void add_pv(Fragment<kVDim> (&o)[kBlocks],
                                        const PackedFragment<kKeys> (&p)[kBlocks],
                                        const SharedTile<kTileKeys, kVDim>& v, int live_keys = kKeys) {
   const int lane = threadIdx.x % kWarpSize;
+  const uint32_t v_row = unhoisted(v.address(lane % 16, lane / 16));
 #pragma unroll
   for (int key = 0; key < kKeys; key += 16) {
     if (key > 0 && key >= live_keys) break;
 #pragma unroll
     for (int chunk = 0; chunk < kVDim / 8; chunk += 2) {
       uint32_t right[4];
-      load_matrices<true>(right, v.from_row(key).address(lane % 16, chunk + lane / 16));
+      load_matrices<true>(right, along_row<SharedTile<kTileKeys, kVDim>>(v_row, chunk) + key * v.kRowBytes);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         multiply_add<kDType>(o[block].values + 4 * chunk, p[block].pairs + key / 4, right);

@@ -1,8 +1,8 @@
 // The online softmax of a warp's rows, over tensor-core accumulators. A step over one tile of keys is
 //
 //   S = Q K^T
-//   find_max(S)              S becomes logits, and hidden keys -inf
-//   exponentiate(S, P, O)    P = 2^(logit + offset), where offset falls as the maximum grows; O is rescaled
+//   to_logits(S)      applies the options, and makes hidden keys -inf
+//   weigh(S, P, O)    P = 2^(logit + offset), where offset falls as the maximum grows; O is rescaled
 //   O += P V
 //
 // and the epilogue, store(O), divides by the row sums of P. Each thread has a part of two rows.
@@ -22,29 +22,44 @@ namespace cascadekv::cuda {
 template <int kVDim>
 using OutputCarry = Carry<Fragment<kVDim>::kPerRow * 2>;
 
-/// kFeatures must include features_of(run.arguments).
-template <Features kFeatures>
+struct DoNothing {
+  __device__ void operator()() const {}
+};
+
+/// kFeatures must include features_of(run.arguments). Unless it kKeepsRows in registers, it looks them up
+/// again for the epilogue, and for each step that hides or masks keys.
+template <Features kFeatures, bool kKeepsRows = !includes(kFeatures, Features::mask)>
 class OnlineSoftmax {
   static constexpr bool kHasScales = includes(kFeatures, Features::scales);
   static constexpr bool kHasSoftcap = includes(kFeatures, Features::softcap);
   static constexpr bool kHasMask = includes(kFeatures, Features::mask);
   static constexpr bool kHasAlibi = includes(kFeatures, Features::alibi);
+  static constexpr bool kChangesEveryStep = kHasScales || kHasSoftcap || kHasAlibi;
 
-  /// A row's largest weight starts at 2^13 instead of 1, so that small ones survive rounding to float16.
-  static constexpr float kLog2TopWeight = 13;
-  /// The row is rescaled only once that weight has grown by 2^2.5, which is rare and still fits in float16.
-  static constexpr float kRescaleThreshold = 2.5;
+  /// A row's largest weight starts at 2^12 instead of 1, so that small ones survive rounding to float16.
+  static constexpr float kLog2TopWeight = 12;
+  /// The row is rescaled only once that weight has grown by 2^3.5, which is rare and still fits in float16.
+  static constexpr float kRescaleThreshold = 3.5;
+  /// Just under 2^15.5, and exact in both 16-bit types. A weight that calls for a rescale rounds to no less.
+  static constexpr float kSafeWeight = 46080;
   /// Past this, the rounding error of an offset could by itself take a weight out of float16's range.
   static constexpr float kHugeOffset = 0x1p22F;
+  /// Up to this, that error is too small to hide a rescale behind a safe weight.
+  static constexpr float kLargestBetOffset = 0x1p16F;
 
  public:
   /// `first_row` is the warp's, within the task. A thread has `live_rows` rows, so its warp 8 times as many.
   __device__ OnlineSoftmax(const Run& run, const Task& task, int first_row, int live_rows = 2)
-      : run_(run), split_(task.item.split), live_rows_(live_rows) {
+      : run_(run), task_(task), first_row_(first_row), live_rows_(live_rows) {
     for_each_row([&](int row) {
-      rows_[row] = row_of(run.schedule, task, first_row + threadIdx.x % kWarpSize / 4 + 8 * row);
-      both_see_begin_ = max(both_see_begin_, rows_[row].query.visible_begin);
-      both_see_end_ = min(both_see_end_, rows_[row].query.visible_end);
+      const Row own = look_up(row);
+      if constexpr (kKeepsRows) rows_[row] = own;
+      plain_begin_ = max(plain_begin_, own.query.visible_begin);
+      plain_end_ = min(plain_end_, own.query.visible_end);
+      if constexpr (kHasMask) {
+        plain_end_ = min(plain_end_, MaskRow::begin_of(run.arguments, own));
+        MaskRow(run.arguments, own).prefetch(task.item.key_begin, task.item.key_end);
+      }
     });
   }
 
@@ -56,45 +71,71 @@ class OnlineSoftmax {
     }
   }
 
-  /// `s` holds q.k for the keys from `first_key`. This leaves O alone, so the tensor cores may be writing it.
+  /// `s` holds q.k for the keys from `first_key`.
   template <int kKeys>
-  __device__ __forceinline__ void find_max(Fragment<kKeys>& s, int first_key) {
-    for_each_row([&](int row) { states_[row].has_logits = to_logits(s, row, first_key); });
-    if (first_key < both_see_begin_ || first_key + kKeys > both_see_end_) {
+  __device__ __forceinline__ void to_logits(Fragment<kKeys>& s, int first_key) {
+    const auto apply = [&](int row) { states_[row].has_logits = apply_options(s, row, first_key); };
+    if constexpr (kChangesEveryStep) for_each_row(apply);
+    if (first_key < plain_begin_ || first_key + kKeys > plain_end_) {
+      if constexpr (!kChangesEveryStep) for_each_row(apply);  // A mask that has begun goes on to the end.
       for_each_row([&](int row) { hide_invisible(s, row, first_key); });
     }
-    bool needs_rescale = false;
-    for_each_row([&](int row) {
-      RowState& state = states_[row];
-      state.step_offset = fmaf(thread_max(s, row), -to_log2(row), kLog2TopWeight);
-      needs_rescale |=
-          (state.offset - state.step_offset > kRescaleThreshold) | (fabsf(state.offset) > kHugeOffset);
-    });
-    needs_rescale_ = __any_sync(kAllLanes, needs_rescale);
   }
 
-  /// Turns `s` into the weights `p`, and keeps `o` on their scale.
-  template <DType kDType, int kKeys, int kVDim>
-  __device__ __forceinline__ void exponentiate(Fragment<kKeys>& s, PackedFragment<kKeys>& p,
-                                               Fragment<kVDim>& o) {
+  /// Turns `s` into the weights `p`, and keeps `o` on their scale. Until it has called take_over(), it leaves
+  /// `p` and `o` alone, so the tensor cores may be using them.
+  template <DType kDType, int kKeys, int kVDim, typename Action = DoNothing>
+  __device__ __forceinline__ void weigh(Fragment<kKeys>& s, PackedFragment<kKeys>& p, Fragment<kVDim>& o,
+                                        Action take_over = {}) {
     Exponent exponents[2] = {{to_log2(0), states_[0].offset}, {to_log2(1), states_[1].offset}};
-    if (needs_rescale_) {
-      for_each_row([&](int row) {
-        rescale(row, o);
-        exponents[row] = exponent_for(s, row);
-      });
+    float fitting[2];
+    bool needs_rescale = false;
+    for_each_row([&](int row) {
+      const float offset = states_[row].offset;
+      fitting[row] = fitting_offset(s, row);
+      needs_rescale |= (offset - fitting[row] > kRescaleThreshold) | (fabsf(offset) > kHugeOffset);
+    });
+    take_over();
+    if (__any_sync(kAllLanes, needs_rescale)) {
+      for_each_row([&](int row) { exponents[row] = rescale(s, row, fitting[row], o); });
     }
     for_each_row([&](int row) {
       float sums[2];
-#pragma unroll
-      for (int index = 0; index < s.kPerRow; ++index) {
-        float& score = s.at(row, index);
-        score = fast_exp2(fmaf(score, exponents[row].factor, exponents[row].offset));
-        sums[index % 2] = index < 2 ? score : sums[index % 2] + score;
-      }
+      exponentiate<kDType>(s, p, row, 0, s.kPerRow, exponents[row], sums);
       states_[row].row_sum += sums[0] + sums[1];
-      p.template pack<kDType>(s, row);
     });
+  }
+
+  /// Gives the same bits, but bets that no row needs a rescale, and finds the maxima only if a weight turns
+  /// out too large.
+  template <DType kDType, int kKeys, int kVDim, typename Action = DoNothing>
+  __device__ __forceinline__ void weigh_speculatively(Fragment<kKeys>& s, PackedFragment<kKeys>& p,
+                                                      Fragment<kVDim>& o, Action take_over = {}) {
+    constexpr int kHalf = Fragment<kKeys>::kPerRow / 2;
+    PackedFragment<kKeys> next;
+    float sums[2][2];
+    uint32_t heaviest = 0;
+    const auto weigh_half = [&](int begin) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const Exponent exponent{to_log2(row), states_[row].offset};
+        heaviest = exponentiate<kDType>(s, next, row, begin, begin + kHalf, exponent, sums[row], heaviest);
+      }
+    };
+    if (can_bet_) weigh_half(0);
+    take_over();
+    if (can_bet_) {
+      weigh_half(kHalf);
+      p = next;
+      const uint32_t safe = pack_pair<kDType>(kSafeWeight, 0);
+      if (__all_sync(kAllLanes, heaviest >> 16 < safe && (heaviest & 0xffff) < safe)) [[likely]] {
+        for (int row = 0; row < 2; ++row) states_[row].row_sum += sums[row][0] + sums[row][1];
+        return;
+      }
+    }
+    weigh<kDType>(s, p, o);
+    const float largest = fmaxf(fabsf(states_[0].offset), fabsf(states_[1].offset));
+    can_bet_ = __all_sync(kAllLanes, largest <= kLargestBetOffset);
   }
 
   /// What the steps have found so far.
@@ -107,7 +148,7 @@ class OnlineSoftmax {
     return {{states_[0].offset, states_[1].offset}, {states_[0].row_sum, states_[1].row_sum}};
   }
 
-  /// Stands for find_max and exponentiate, where another thread has run those on the same rows and keys.
+  /// Stands for to_logits and weigh, where another thread has run those on the same rows and keys.
   template <int kVDim>
   __device__ __forceinline__ void follow(const Progress& progress, Fragment<kVDim>& o) {
     for_each_row([&](int row) {
@@ -133,7 +174,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void store(Fragment<kVDim>& o, int first_channel = 0) {
 #pragma unroll 1
     for (int row = 0; row < live_rows_; ++row) {
-      store_first_row<kDType>(o, first_channel);
+      store_first_row<kDType>(o, kKeepsRows ? rows_[0] : look_up(row), first_channel);
       states_[0] = states_[1];
       rows_[0] = rows_[1];
 #pragma unroll
@@ -149,14 +190,18 @@ class OnlineSoftmax {
   };
 
   struct RowState {
-    float offset = kInfinity;       // A weight is 2^(base-2 logit + offset). Infinite before the first key.
-    float step_offset = kInfinity;  // The offset that this thread's logits of this step alone would get.
-    float row_sum = 0;              // Of this thread's columns only.
-    bool has_logits = false;        // In this step. Otherwise the row is still q.k.
+    float offset = kInfinity;  // A weight is 2^(base-2 logit + offset). Infinite before the first key.
+    float row_sum = 0;         // Of this thread's columns only.
+    bool has_logits = false;   // In this step. Otherwise the row is still q.k.
   };
 
+  [[nodiscard]] __device__ Row look_up(int row) const {
+    return row_of(run_.schedule, task_, unhoisted(first_row_) + threadIdx.x % kWarpSize / 4 + 8 * row);
+  }
+  [[nodiscard]] __device__ Row row_at(int row) const { return kKeepsRows ? rows_[row] : look_up(row); }
+
   [[nodiscard]] __device__ float scale() const { return kHasScales ? scale_ : run_.arguments.scale; }
-  /// Turns what find_max leaves in a row of S into base-2 logits.
+  /// Turns what to_logits leaves in a row of S into base-2 logits.
   [[nodiscard]] __device__ float to_log2(int row) const {
     return states_[row].has_logits ? kLog2E : scale() * kLog2E;
   }
@@ -169,13 +214,40 @@ class OnlineSoftmax {
     }
   }
 
+  /// A row's indices from `begin` to `end`. Returns the greatest of `heaviest` and their pairs, half by half:
+  /// no weight is negative, so they compare as integers.
+  template <DType kDType, int kKeys>
+  static __device__ __forceinline__ uint32_t exponentiate(Fragment<kKeys>& s, PackedFragment<kKeys>& p,
+                                                          int row, int begin, int end, Exponent exponent,
+                                                          float (&sums)[2], uint32_t heaviest = 0) {
+#pragma unroll
+    for (int index = begin; index < end; index += 2) {
+      float weights[2];
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        weights[part] = fast_exp2(fmaf(s.at(row, index + part), exponent.factor, exponent.offset));
+        sums[part] = index == 0 ? weights[part] : sums[part] + weights[part];
+      }
+      p.pairs[index + row] = pack_pair<kDType>(weights[0], weights[1]);
+      if (index % 4 == 2) heaviest = __vimax3_u16x2(heaviest, p.pairs[index + row - 2], p.pairs[index + row]);
+    }
+    return heaviest;
+  }
+
+  /// The offset that this thread's logits of this step alone would get.
+  template <int kKeys>
+  __device__ __forceinline__ float fitting_offset(Fragment<kKeys>& s, int row) const {
+    return fmaf(thread_max(s, row), -to_log2(row), kLog2TopWeight);
+  }
+
   /// A row's offset moves for its own logits alone, so its bits do not depend on the warp's other rows.
-  template <int kVDim>
-  __device__ __forceinline__ void rescale(int row, Fragment<kVDim>& o) {
-    const RowState& state = states_[row];
-    float offset = fminf(state.step_offset, __shfl_xor_sync(kAllLanes, state.step_offset, 1));
+  template <int kKeys, int kVDim>
+  __device__ __forceinline__ Exponent rescale(Fragment<kKeys>& s, int row, float fitting,
+                                              Fragment<kVDim>& o) {
+    float offset = fminf(fitting, __shfl_xor_sync(kAllLanes, fitting, 1));
     offset = fminf(offset, __shfl_xor_sync(kAllLanes, offset, 2));
-    if (state.offset - offset > kRescaleThreshold) move_offset(row, offset, o);
+    if (states_[row].offset - offset > kRescaleThreshold) move_offset(row, offset, o);
+    return exponent_for(s, row);
   }
 
   template <int kVDim>
@@ -207,8 +279,9 @@ class OnlineSoftmax {
   /// Applies the scale, the soft cap, ALiBi and the mask. With only a scale it returns false: the row stays
   /// q.k, and the scale is left to the exponent.
   template <int kKeys>
-  __device__ __forceinline__ bool to_logits(Fragment<kKeys>& s, int row, int first_key) const {
-    const bool is_masked = kHasMask && MaskRow::begin_of(run_.arguments, rows_[row]) < first_key + kKeys;
+  __device__ __forceinline__ bool apply_options(Fragment<kKeys>& s, int row, int first_key) const {
+    const bool is_masked = kHasMask && first_key + kKeys > plain_end_ &&
+                           MaskRow::begin_of(run_.arguments, row_at(row)) < first_key + kKeys;
     const bool has_alibi = kHasAlibi && run_.arguments.alibi_slopes != nullptr;
     bool needs_cap = kHasSoftcap && run_.arguments.softcap != 0;
     if (!needs_cap && !is_masked && !has_alibi && (!kHasScales || is_foldable(scale_))) return false;
@@ -223,7 +296,7 @@ class OnlineSoftmax {
       needs_cap = false;
     }
     if (!needs_cap && !is_masked && !has_alibi) return true;
-    Row own = rows_[row];
+    Row own = row_at(row);
     // Or else what is derived from these would hold registers through all the steps that do not come here.
     asm volatile("" : "+r"(own.query.row), "+r"(own.query.request_end), "+r"(own.head));
     const MaskRow mask(run_.arguments, own);
@@ -266,8 +339,9 @@ class OnlineSoftmax {
   /// Causal attention, a sliding window and the item's own ends all come down to the row's visible interval.
   template <int kKeys>
   __device__ __forceinline__ void hide_invisible(Fragment<kKeys>& s, int row, int first_key) const {
-    const int begin = rows_[row].query.visible_begin - first_key;
-    const int end = rows_[row].query.visible_end - first_key;
+    const TileQuery query = row_at(row).query;
+    const int begin = query.visible_begin - first_key;
+    const int end = query.visible_end - first_key;
     s.keep(row, s.indices_before(end) & ~s.indices_before(begin), -kInfinity);
   }
 
@@ -284,16 +358,17 @@ class OnlineSoftmax {
   }
 
   template <DType kDType, int kVDim>
-  __device__ __forceinline__ void store_first_row(Fragment<kVDim>& o, int first_channel) const {
+  __device__ __forceinline__ void store_first_row(Fragment<kVDim>& o, const Row& own,
+                                                  int first_channel) const {
     const RowState& state = states_[0];
     float row_sum = state.row_sum;
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 1);
     row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
     Target target{.dtype = DType::float32};
     int v_dim = 0;  // A row of padding stores nothing.
-    if (!rows_[0].is_padding()) {
+    if (!own.is_padding()) {
       const bool writes_lse = threadIdx.x % 4 == 0 && first_channel == 0;
-      target = target_of(run_, split_, rows_[0], -state.offset, row_sum, writes_lse);
+      target = target_of(run_, task_.item.split, own, -state.offset, row_sum, writes_lse);
       v_dim = run_.arguments.cache.v_dim - first_channel;
     }
     // Two multiplications, since the product of the factor and a small scale would underflow.
@@ -311,12 +386,13 @@ class OnlineSoftmax {
 
   const Run& run_;
   Row rows_[2]{};
-  int split_;
+  Task task_;
+  int first_row_;
   int live_rows_;
   RowState states_[2];
-  int both_see_begin_ = 0;  // The keys that neither of this thread's rows has to hide.
-  int both_see_end_ = INT32_MAX;
-  bool needs_rescale_ = false;  // Some row of the warp has a new or a huge offset in this step.
+  int plain_begin_ = 0;  // The keys that neither of this thread's rows has to hide or mask.
+  int plain_end_ = INT32_MAX;
+  bool can_bet_ = false;  // The warp has 16 rows, and each has an offset of modest size.
   float scale_ = 1;
   float v_scale_ = 1;
 };

@@ -19,6 +19,13 @@ __device__ __forceinline__ void for_each_task(const Run& run, Action action) {
   wait_for_earlier_kernels();  // Even with no task: under PDL, the next kernel waits only for this one.
 }
 
+/// Hides where a value comes from. The compiler can then neither compute it elsewhere, nor hoist what derives
+/// from it out of a loop and spill that.
+__device__ __forceinline__ uint32_t unhoisted(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// One query for one head. Its visible interval is narrowed to the item's keys.
 struct Row {
   static constexpr int32_t kPadding = -1;
@@ -49,10 +56,10 @@ struct Place {
 };
 
 /// A key outside the item is nowhere.
-__device__ __forceinline__ Place place_of(const ScheduleView& schedule, const WorkItem& item, int key) {
+__device__ __forceinline__ Place place_of(const Run& run, const WorkItem& item, int key) {
   if (key < item.key_begin || key >= item.key_end) return {Place::kNowhere, 0};
-  const auto [entry, slot] = divide(key, schedule.page_size);
-  return {schedule.pages[item.first_page + entry], slot};
+  const auto [entry, slot] = run.by_page_size.divide(key);
+  return {run.schedule.pages[item.first_page + entry], slot};
 }
 
 }  // namespace cascadekv::cuda

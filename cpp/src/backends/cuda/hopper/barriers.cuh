@@ -1,4 +1,4 @@
-// How the warps of a block wait for each other: mbarriers, pipelines of them, and named barriers.
+// How the warps of a block wait for each other: mbarriers, and pipelines of them.
 #pragma once
 
 #include "backends/cuda/device/shared_tile.cuh"
@@ -115,41 +115,6 @@ struct Pipeline {
     empty[at.stage].arrive_as_warp();
     at.advance();
   }
-};
-
-/// On a task that both consumers share, they take turns to issue their wgmmas, so that the softmax of one
-/// runs beside the products of the other. On any other task, this does nothing.
-class PingPong {
-  static_assert(kConsumers == 2);
-
- public:
-  /// Consumer 0 has the first turn.
-  __device__ PingPong(int consumer, bool is_shared) : consumer_(consumer), is_shared_(is_shared) {
-    if (consumer_ == 1) pass_turn();
-  }
-
-  __device__ void wait_for_turn() const {
-    if (is_shared_) asm volatile("bar.sync %0, %1;" ::"r"(turn_of(consumer_)), "n"(kThreads) : "memory");
-  }
-
-  __device__ void pass_turn() const {
-    if (is_shared_) asm volatile("bar.arrive %0, %1;" ::"r"(turn_of(other())), "n"(kThreads) : "memory");
-  }
-
-  /// Nobody has a turn after consumer 1's last.
-  __device__ void pass_last_turn() const {
-    if (consumer_ == 0) pass_turn();
-  }
-
- private:
-  enum NamedBarrier : std::uint8_t { kSyncThreads, kTurnOfConsumer0, kTurnOfConsumer1 };
-  static constexpr int kThreads = kConsumers * kWarpgroupThreads;
-
-  static __device__ int turn_of(int consumer) { return kTurnOfConsumer0 + consumer; }
-  [[nodiscard]] __device__ int other() const { return 1 - consumer_; }
-
-  int consumer_;
-  bool is_shared_;
 };
 
 }  // namespace cascadekv::cuda::hopper

@@ -13,6 +13,9 @@ class Consumer {
   using Shared = SharedStorage<Traits>;
   using Softmax = OnlineSoftmax<Traits::kFeatures>;
   static constexpr DType kDType = Traits::kDType;
+  static constexpr DType kPvDType = Traits::kPvDType;
+  /// Whether every tile needs a fence. The writer of a widened one has fenced it.
+  static constexpr bool kIsGathered = Traits::kGathers && !Traits::kWidens;
   static constexpr int kVDim = Traits::kVDim;
   static constexpr int kKeys = Traits::kKeys;
 
@@ -22,7 +25,7 @@ class Consumer {
 
   __device__ __forceinline__ void run_tasks() {
     shared_.for_each_assignment([&](const Assignment& assignment) {
-      const int first_key = warp_uniform(assignment.first_key());
+      const int first_key = warp_uniform(assignment.first_key);
       const int key_end = warp_uniform(assignment.task.item.key_end);
       const int consumers = warp_uniform(assignment.consumers);
       if ((consumers >> index_ & 1) == 0) return skip(first_key, key_end, assignment.step_keys(kKeys));
@@ -41,7 +44,7 @@ class Consumer {
       if (is_packed) {
         attend_packed(softmax, o, first_key, key_end);
       } else {
-        attend(softmax, o[0], first_key, key_end, consumers == Assignment::kBoth);
+        attend(softmax, o[0], first_key, key_end);
       }
       softmax.template store<kDType>(o[0]);
     });
@@ -51,48 +54,54 @@ class Consumer {
   static __device__ int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
 
   /// O = softmax(Q K^T) V. The loop is software-pipelined: while the tensor cores add one step's P V, the
-  /// threads find the maximum of the next S. One loop for all steps keeps the code small.
+  /// threads start on the next P. One loop for all steps keeps the code small.
   __device__ __forceinline__ void attend(Softmax& softmax, Fragment<kVDim>& o, const int first_key,
-                                         int key_end, bool is_shared) {
+                                         int key_end) {
     // The first step always needs a fence, for Q. After that, only an item's ragged ends are gathered.
     const int last_key = first_key + (key_end - 1 - first_key) / kKeys * kKeys;
-    const int ragged_key = key_end % kSubtileKeys == 0 ? first_key : last_key;
-    const PingPong ping_pong(index_, is_shared);
+    const int ragged_key = (key_end - first_key) % kSubtileKeys == 0 ? first_key : last_key;
+    __builtin_assume(first_key <= last_key);  // Saves the code for an item with no keys.
     PackedFragment<kKeys> p{};
     [[maybe_unused]] OutputCarry<kVDim> carry;
 #pragma unroll 1
     for (int key = first_key; key <= last_key; key += kKeys) {
       Fragment<kKeys> s;
-      wait_for_k(Traits::kGathers || key == first_key || key == ragged_key);
-      ping_pong.wait_for_turn();
+      wait_for_k(kIsGathered || key == first_key || key == ragged_key);
+      issue_qk<kDType>(s, q(), k());  // S = Q K^T
       if (key == first_key) {
-        issue_qk<kDType>(s, q(), k());
-        ping_pong.pass_turn();
         wgmma_wait<0>(s);
       } else {
-        issue_qk<kDType>(s, q(), k());  // S = Q K^T
-        wait_for_v(Traits::kGathers || key == first_key + kKeys);
-        issue_pv<kDType>(o, p, v(), kKeys);  // O += P V, of the step before
-        ping_pong.pass_turn();
+        wait_for_v(kIsGathered || key == first_key + kKeys);
+        issue_pv<kPvDType>(o, p, v(), kKeys);  // O += P V, of the step before
         wgmma_wait<1>(s);
       }
       release_k(key == last_key);
-      softmax.find_max(s, key);
-      wgmma_wait<0>(o);
-      if (key != first_key) shared_.v_pipeline.release(v_state_);
+      // All four warps must make each of these waits, at the same place in the code.
+      const auto finish_pv = [&] {
+        wgmma_wait<0>(o);
+        fence_registers(p);  // Until here, its registers are the tensor cores'.
+      };
+      softmax.to_logits(s, key);
       if constexpr (includes(Traits::kFeatures, Features::carry)) {
         if_span_ends<span_keys(kDType), kKeys>(first_key, key, key_end, [&](SpanEnd end) {
-          softmax.end_span(o, carry, end);
+          finish_pv();
           p = {};  // P has been used. Saying so lends its registers to the carry.
+          softmax.end_span(o, carry, end);
         });
       }
-      softmax.template exponentiate<kDType>(s, p, o);  // P = exp(S - max)
+      const auto release_v = [&] {
+        finish_pv();
+        if (key != first_key) shared_.v_pipeline.release(v_state_);
+      };
+      if constexpr (Traits::kSpeculates) {
+        softmax.template weigh_speculatively<kPvDType>(s, p, o, release_v);  // P = exp(S - max)
+      } else {
+        softmax.template weigh<kPvDType>(s, p, o, release_v);
+      }
     }
 
-    wait_for_v(Traits::kGathers || last_key == ragged_key);
-    ping_pong.wait_for_turn();
-    issue_pv<kDType>(o, p, v(), key_end - last_key);
-    ping_pong.pass_last_turn();
+    wait_for_v(kIsGathered || last_key == ragged_key);
+    issue_pv<kPvDType>(o, p, v(), key_end - last_key);
     wgmma_wait<0>(o);
     shared_.v_pipeline.release(v_state_);
   }
@@ -102,6 +111,7 @@ class Consumer {
   __device__ __forceinline__ void attend_packed(Softmax& softmax, Fragment<kVDim> (&o)[1], int key,
                                                 int key_end) {
     constexpr int kWarpKeys = kKeys / kPackedHeads;
+    __builtin_assume(key < key_end);
 #pragma unroll 1
     for (; key < key_end; key += kWarpKeys) {
       Fragment<kWarpKeys> s[1];
@@ -109,8 +119,8 @@ class Consumer {
       wait_for_k(false);
       multiply_qk<kDType>(s, q().from_row(warp() * kPackedRows), k().from_row(warp() * kWarpKeys));
       release_k(key + kWarpKeys >= key_end);
-      softmax.find_max(s[0], key);
-      softmax.template exponentiate<kDType>(s[0], p[0], o[0]);
+      softmax.to_logits(s[0], key);
+      softmax.template weigh<kDType>(s[0], p[0], o[0]);
       wait_for_v(false);
       add_pv<kDType>(o, p, v().from_row(warp() * kWarpKeys), key_end - key);
       shared_.v_pipeline.release(v_state_);

@@ -47,7 +47,7 @@ class GradQ {
 
   /// A warp stores its 16 rows of dS'.
   __device__ __forceinline__ void pool(const PackedFragment<Tile::kColumns>& grad_s) const {
-    const auto& rows = storage_->grad_s[parity_].from_row(warp_ * Tile::kWarpRows);
+    const auto& rows = storage_->grad_s[parity_].from_row(warp_ * kMmaRows);
 #pragma unroll
     for (int chunk = 0; chunk < Tile::kColumns / 8; chunk += 2) {
       const uint32_t* pairs = grad_s.pairs + 2 * chunk;
@@ -75,7 +75,7 @@ class GradQ {
     pooled_.arrive_as_warp();
     if (lane() == 0 && block_ != kNoBlock && is_own_turn()) {
       const float* target = run_.grad_q_sums + int64_t{block_} * kGradQBlock * Tile::kDim +
-                            warp_ % (blocks() * kWarpgroupWarps) * Tile::kWarpRows * kGradQBlock;
+                            warp_ % (blocks() * kWarpgroupWarps) * kMmaRows * kGradQBlock;
       asm volatile(
           "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
           "cp.async.bulk.commit_group;" ::"l"(target),

@@ -38,11 +38,14 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
         phases ^= 1 << consumer;
       }
       auto& tile = shared.q[Shared::kIsWide ? 0 : consumer];
-      if (first_row + kWarpSize <= rows && spacing == 1) {
-        tile.template gather<kWarpSize>(row, sources[0], qk_dim);
+      if (!Shared::kIsWide && first_row + kWarpSize <= rows && spacing == 1) {
+#pragma unroll 1
+        for (int first = 0; first < kWarpSize; first += 16) {
+          tile.template gather<16>(row + first, sources[0], qk_dim, first);
+        }
       } else {
 #pragma unroll 1
-        for (int first = 0; first_row + first < rows; first += 8) {
+        for (int first = 0; first < min(kWarpSize, rows - first_row); first += 8) {
           tile.template gather<8>(row + spacing * first, sources[0], qk_dim, first);
         }
       }

@@ -12,8 +12,12 @@ class Draws {
   __device__ explicit Draws(const Run& run)
       : schedule_(run.schedule),
         packs_per_item_(ceil_div(schedule_.slicing.count, kPackedHeads)),
-        unpacked_(run.tasks() - run.short_items() * schedule_.slicing.count),
-        count_(unpacked_ + run.short_items() * packs_per_item_) {}
+        unpacked_(run.tasks() - run.short_items().count * schedule_.slicing.count),
+        count_(unpacked_ + run.short_items().count * packs_per_item_) {
+    const int32_t early_packs = run.short_items().early * packs_per_item_;
+    packs_between_ =
+        static_cast<int32_t>(__fdividef(early_packs, max(1, unpacked_)));  // Roughly, in less code.
+  }
 
   [[nodiscard]] __device__ unsigned count() const { return count_; }
 
@@ -23,6 +27,10 @@ class Draws {
   };
 
   __device__ Draw operator[](int32_t number) const {
+    if (packs_between_ > 0 && number < unpacked_ * (1 + packs_between_)) {
+      const auto [task, place] = divide(number, 1 + packs_between_);
+      number = place == 0 ? task : unpacked_ + task * packs_between_ + place - 1;
+    }
     if (number < unpacked_) return {number, 0};
     const auto [item, pack] = divide(number - unpacked_, packs_per_item_);
     return {unpacked_ + item * schedule_.slicing.count + pack * kPackedHeads,
@@ -34,6 +42,7 @@ class Draws {
   int32_t packs_per_item_;
   int32_t unpacked_;
   int32_t count_;
+  int32_t packs_between_;  // After each unpacked task. The other packs come last.
 };
 
 /// One thread. It draws a task only when the K producer is about to need one, which keeps the blocks' loads
@@ -51,7 +60,8 @@ __device__ __forceinline__ void schedule_tasks(const Run& run, SharedStorage<Tra
     const auto [first_task, packed_heads] = draws[number];
     const Task task = run.schedule.task(first_task + head);
     const bool takes_both = task.rows() > kConsumerRows;
-    shared.assignments[at.stage] = {task, takes_both ? Assignment::kBoth : next_narrow, packed_heads};
+    shared.assignments[at.stage] = {task, takes_both ? Assignment::kBoth : next_narrow, packed_heads,
+                                    task.item.key_begin & (run.has_one_page_items ? -1 : -kSubtileKeys)};
     shared.assigned[at.stage].arrive();
     at.advance();
     if (!takes_both && !Traits::kIsWide) next_narrow ^= Assignment::kBoth;

@@ -19,6 +19,8 @@ struct Assignment {
   /// Unless it is 0, the task is packed: it stands for this many KV heads, from its own on. Each has a
   /// quarter of the rows of Q, K and V's tiles.
   int packed_heads;
+  /// Where steps and subtiles are counted from. It is rounded down if a subtile could cross a page otherwise.
+  int first_key;
 
   [[nodiscard]] __device__ bool is_packed() const { return packed_heads != 0; }
   /// A thin task has 8 rows in each warp, where others have 16.
@@ -31,16 +33,16 @@ struct Assignment {
     const HeadSlice& slice = task.slice;
     return {task.item, {slice.kv_head + head, slice.first_head + head * slice.heads, slice.heads}};
   }
-  [[nodiscard]] __device__ int first_key() const { return task.item.key_begin & -kSubtileKeys; }
+  [[nodiscard]] __device__ bool ends_with_subtile() const {
+    return (task.item.key_end - first_key) % kSubtileKeys == 0;
+  }
   [[nodiscard]] __device__ int step_keys(int tile_keys) const {
     return is_packed() ? tile_keys / kPackedHeads : tile_keys;
   }
   /// Whether each subtile of a step lies wholly inside the item or wholly outside it. One that the item
   /// covers in part is gathered row by row, with zeros for the rest.
-  [[nodiscard]] __device__ bool has_whole_subtiles(int first_key, int keys) const {
-    const WorkItem& item = task.item;
-    return first_key >= item.key_begin &&
-           (first_key + keys <= item.key_end || item.key_end % kSubtileKeys == 0);
+  [[nodiscard]] __device__ bool has_whole_subtiles(int step_key, int keys) const {
+    return step_key >= task.item.key_begin && (step_key + keys <= task.item.key_end || ends_with_subtile());
   }
 };
 
@@ -59,26 +61,27 @@ struct SharedStorage {
   /// The scheduler is one task ahead of the K producer, and that is at most kStages + kStagedSteps + 2 ahead
   /// of the slowest warp, so an assignment is never overwritten unread.
   static constexpr int kAssignments = kStages + Traits::kStagedSteps + 5;
-  static constexpr int kProducerThreads =
-      Traits::kGathers ? kWarpgroupThreads : kWarpSize * (Traits::kIsLatent ? 2 : 1);
+  static constexpr int kTmaThreads = kWarpSize * (Traits::kIsLatent ? 2 : 1);
+  static constexpr int kProducerThreads = Traits::kHasHelper ? kWarpgroupThreads : kTmaThreads;
 
-  using StagedTile =
-      Float8Rows<kKeys / kWarpgroupWarps, Traits::kStagedSteps == 0 ? 64 : Traits::kQkDim>[kWarpgroupWarps];
   using KvState = PipelineState<kStages>;
 
   SharedTile<kConsumerRows, Traits::kQkDim> q[kIsWide ? 1 : kConsumers];
   SharedTile<kKeys, Traits::kQkDim> k[kStages];
   std::array<SharedTile<kKeys, Traits::kVDim>, Traits::kIsLatent ? 0 : kStages> v;
-  std::array<StagedTile, 2 * Traits::kStagedSteps> staged;  ///< float8 K and V in turn.
+  /// K and V in turn.
+  std::array<Float8Tile<kKeys, Traits::kVDim>, 2 * Traits::kStagedSteps> staged;
   std::array<Handover<Traits>, kIsWide ? 1 : 0> handover;
   Assignment assignments[kAssignments];
 
   Pipeline<1> q_pipelines[kConsumers];
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;
+  std::array<Pipeline<std::max(1, Traits::kStagedSteps)>, Traits::kWidens ? 2 : 0> staging_pipelines;
   Pipeline<1> handover_pipeline;
   MBarrier assigned[kAssignments];
   MBarrier wants_task;
+  int touched;  ///< Never read.
 
   /// Calls action(tile), with the same code for K and V if their tiles are alike.
   template <typename Action>
@@ -94,7 +97,30 @@ struct SharedStorage {
     }
   }
 
+  __device__ Pipeline<kStages>& pipeline_of(bool is_k) {
+    return is_k || Traits::kIsLatent ? k_pipeline : v_pipeline;
+  }
+
+  /// A warp's quarter of the keys.
+  __device__ __forceinline__ void widen(bool is_k, int staged_step, int stage, int warp) {
+    constexpr int kWarpKeys = kKeys / kWarpgroupWarps;
+    const auto& narrow = staged[2 * staged_step + (is_k ? 0 : 1)];
+    if (is_k) {
+      widen_rows<Traits::kDType, kWarpKeys>(k[stage], narrow, warp * kWarpKeys);
+    } else {
+      widen_rows<Traits::kPvDType, kWarpKeys>(v[stage], narrow, warp * kWarpKeys);
+    }
+  }
+
+  __device__ void publish_widened(bool is_k, int stage) {
+    fence_async_proxy();
+    pipeline_of(is_k).full[stage].arrive();
+  }
+
   __device__ void init_barriers() {
+    if constexpr (Traits::kWidens) {
+      for (auto& pipeline : staging_pipelines) pipeline.init(kTmaThreads, kWarpgroupWarps);
+    }
     for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupWarps);
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
     v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
@@ -107,7 +133,7 @@ struct SharedStorage {
   /// If the variant cannot pack heads, this leaves the compiler no code for that.
   [[nodiscard]] __device__ Assignment assignment_at(int stage) const {
     const Assignment& stored = assignments[stage];
-    return {stored.task, stored.consumers, Traits::kPacksHeads ? stored.packed_heads : 0};
+    return {stored.task, stored.consumers, Traits::kPacksHeads ? stored.packed_heads : 0, stored.first_key};
   }
 
   /// Calls action(assignment) for each task of this block.
@@ -129,7 +155,7 @@ struct SharedStorage {
       const int key_end = assignment.task.item.key_end;
       const int step = assignment.step_keys(kKeys);
       bool must_ask = asks;
-      for (int first_key = assignment.first_key(); first_key < key_end; first_key += step) {
+      for (int first_key = assignment.first_key; first_key < key_end; first_key += step) {
         if (must_ask && first_key + 2 * step >= key_end) {
           wants_task.arrive_as_warp();
           must_ask = false;

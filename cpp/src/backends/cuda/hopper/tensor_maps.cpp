@@ -13,12 +13,12 @@ bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, in
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const std::array<int64_t, 3> counts{cache.page_size, cache.kv_heads, cache.pages};
   const std::array<int64_t, 3> steps{pages.slot_stride, pages.head_stride, pages.page_stride};
-  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(dim)};
+  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(dim * size_of(cache.dtype) / 2)};
   std::array<cuuint64_t, 3> byte_strides{};
   for (size_t axis = 0; axis < counts.size(); ++axis) {
     if (counts[axis] > 1 && steps[axis] <= 0) return false;
     sizes[axis + 1] = counts[axis];
-    byte_strides[axis] = 2 * (counts[axis] > 1 ? steps[axis] : dim);
+    byte_strides[axis] = size_of(cache.dtype) * (counts[axis] > 1 ? steps[axis] : dim);
   }
   const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};

@@ -10,7 +10,7 @@ namespace cascadekv::cuda::hopper {
 /// The 128-byte swizzle repeats every 8 rows.
 inline constexpr int kFewestBoxRows = 8;
 
-/// A box is 64 channels of `box_rows` consecutive slots of one page and head.
+/// A box is 128 bytes of each of `box_rows` consecutive slots of one page and head.
 struct TensorMaps {
   CUtensorMap k;
   CUtensorMap v;

@@ -15,7 +15,7 @@ inline constexpr int kConsumers = 2;                 ///< Warpgroups that run th
 inline constexpr int kConsumerRows = 64;             ///< The M of wgmma.
 inline constexpr int kThinRows = kConsumerRows / 2;  ///< Up to here, a thread's softmax has one row, not two.
 inline constexpr int kTileRows = kConsumers * kConsumerRows;
-inline constexpr int kSubtileKeys = 16;  ///< The K of wgmma. Steps start at a multiple of it.
+inline constexpr int kSubtileKeys = 16;  ///< The K of wgmma.
 
 /// A short item is too small to fill a step, so one task takes it for several KV heads, a warp for each.
 inline constexpr int kPackedHeads = 4;
@@ -43,7 +43,7 @@ struct TileShape {
 /// Each is instantiated in a file of its own, such as dim64.cu.
 inline constexpr std::array<TileShape, 5> kTileShapes{{
     // qk_dim, v_dim, keys, stages, float8_stages, staged_steps, registers
-    {64, 64, 128, 6, 4, 4, 208, 40},
+    {64, 64, 128, 6, 3, 3, 208, 40},
     {128, 128, 128, 3, 2, 2, 208, 40},
     {192, 128, 128, 2, 0, 0, 208, 40},
     {256, 256, 64, 2, 2, 1, 224, 56},
@@ -74,7 +74,6 @@ constexpr bool can_add_grad_q(const BackwardShape& shape) {
 enum class KvPath : std::uint8_t {
   tma,     ///< By TMA, which needs pages that no box crosses.
   gather,  ///< By cp.async, from a warpgroup of its own.
-  float8,  ///< Gathered likewise, then widened to 16 bits.
 };
 
 struct Variant {
@@ -82,10 +81,11 @@ struct Variant {
   KvPath path;
   Features features;
   bool is_basic = false;
+  bool is_float8 = false;
 };
 
-/// A run takes the first that has its path and includes its features. Rare forms share the `all` variants,
-/// since each row here costs six kernels or more.
+/// A run takes the first that can load its cache and includes its features. Rare forms share the `all`
+/// variants, since each row here costs six kernels or more.
 inline constexpr std::array<Variant, 9> kVariants{{
     {"tma+short", KvPath::tma, Features::none},  // Even unused, the carry costs 0.1 us a launch.
     {"tma", KvPath::tma, Features::carry, true},
@@ -94,40 +94,46 @@ inline constexpr std::array<Variant, 9> kVariants{{
     {"tma+all", KvPath::tma, Features::all, true},
     {"gather", KvPath::gather, Features::carry},
     {"gather+all", KvPath::gather, Features::all, true},
-    {"float8", KvPath::float8, Features::carry | Features::scales},
-    {"float8+all", KvPath::float8, Features::all},
+    {"float8", KvPath::tma, Features::carry | Features::scales, false, true},
+    {"float8+all", KvPath::gather, Features::all, false, true},
 }};
 
 /// Everything about one kernel that is known at compile time.
-template <DType kDTypeOfQ, int kPaddedQkDim, int kPaddedVDim, bool kVIsInK, KvPath kKvPath,
-          Features kItsFeatures>
+template <DType kDTypeOfQ, int kPaddedQkDim, int kPaddedVDim, bool kVIsInK, std::size_t kVariantIndex>
 struct KernelTraits {
   static constexpr DType kDType = kDTypeOfQ;
   static constexpr int kQkDim = kPaddedQkDim;
   static constexpr int kVDim = kPaddedVDim;
   /// V is the start of K, so only K is loaded, into twice the stages.
   static constexpr bool kIsLatent = kVIsInK;
-  static constexpr KvPath kPath = kKvPath;
-  static constexpr Features kFeatures = kItsFeatures;
+  static constexpr Variant kVariant = kVariants[kVariantIndex];
+  static constexpr Features kFeatures = kVariant.features;
+  static constexpr bool kGathers = kVariant.path == KvPath::gather;
+  /// float8 lands in staging tiles, and is widened from there.
+  static constexpr bool kWidens = kVariant.is_float8;
+  /// Of P and V. float8 widens to float16 in a quarter of the instructions that bfloat16 takes.
+  static constexpr DType kPvDType = kWidens ? DType::float16 : kDType;
 
   static constexpr TileShape kShape = kTileShapes[shape_index(kTileShapes, kQkDim, kVDim)];
   static constexpr bool kIsWide = kShape.is_wide();
   static constexpr int kKeys = kShape.keys;
-  static constexpr int kStages =
-      kPath == KvPath::float8 ? kShape.float8_stages : kShape.stages * (kIsLatent ? 2 : 1);
-  static constexpr int kStagedSteps = kPath == KvPath::float8 ? kShape.staged_steps : 0;
+  static constexpr int kStages = kWidens ? kShape.float8_stages : kShape.stages * (kIsLatent ? 2 : 1);
+  static constexpr int kStagedSteps = kWidens ? kShape.staged_steps : 0;
   /// Other variants have no room for the code, so they take the heads of a short item one by one.
   static constexpr bool kPacksHeads = includes(Features::carry, kFeatures) && kQkDim <= 128;
 
-  /// Warpgroup 0 schedules and produces, the next kConsumers consume, and one more may gather.
-  static constexpr bool kGathers = kPath != KvPath::tma;
-  static constexpr int kWarpgroups = 1 + kConsumers + (kGathers ? 1 : 0);
+  /// Warpgroup 0 schedules and produces, the next kConsumers consume, and a helper may gather or widen.
+  static constexpr bool kHasHelper = kGathers || kWidens;
+  static constexpr int kWarpgroups = 1 + kConsumers + (kHasHelper ? 1 : 0);
   /// Four warpgroups take all of the SM's registers.
-  static constexpr int kConsumerRegisters = kGathers ? 208 : kShape.consumer_registers;
-  static constexpr int kProducerRegisters = kGathers ? 40 : kShape.producer_registers;
-  static constexpr int kGatherRegisters = kGathers ? 56 : 0;
+  static constexpr int kConsumerRegisters = kHasHelper ? 208 : kShape.consumer_registers;
+  static constexpr int kProducerRegisters = kHasHelper ? 40 : kShape.producer_registers;
+  static constexpr int kHelperRegisters = kHasHelper ? 56 : 0;
+  /// Whether consumers have the registers to start on P while the last one is still in use.
+  static constexpr bool kSpeculates =
+      includes(Features::carry | Features::scales, kFeatures) && (kVDim < 256 || !kHasHelper);
   static constexpr int kRegistersAtLaunch =
-      (kProducerRegisters + kConsumers * kConsumerRegisters + kGatherRegisters) / kWarpgroups;
+      (kProducerRegisters + kConsumers * kConsumerRegisters + kHelperRegisters) / kWarpgroups;
   static_assert(kRegistersAtLaunch % 8 == 0);
 };
 

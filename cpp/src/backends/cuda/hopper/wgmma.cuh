@@ -115,14 +115,14 @@ __device__ __forceinline__ void wgmma_wait(Fragment<kColumns>& result) {
   fence_registers(result);
 }
 
-/// Starts S = Q K^T.
-template <DType kDType, int kKeys, int kQkDim>
+/// Starts S = Q K^T, or S += Q K^T.
+template <DType kDType, bool kAdds = false, int kKeys, int kQkDim>
 __device__ __forceinline__ void issue_qk(Fragment<kKeys>& s, const SharedTile<kConsumerRows, kQkDim>& q,
                                          const SharedTile<kKeys, kQkDim>& k) {
   const Descriptor left(q);
   const Descriptor right(k);
   wgmma_fence();
-  multiply_shared<kDType, kKeys, false>(s.values, left.at(0), right.at(0));
+  multiply_shared<kDType, kKeys, kAdds>(s.values, left.at(0), right.at(0));
 #pragma unroll
   for (int channel = 16; channel < kQkDim; channel += 16) {
     const int panel = channel / k.kPanelChannels;

@@ -29,7 +29,7 @@ class WideConsumer {
   static __device__ int thread() { return threadIdx.x % kWarpgroupThreads; }
 
   __device__ __forceinline__ void attend(const Assignment& assignment) {
-    const int first_key = warp_uniform(assignment.first_key());
+    const int first_key = warp_uniform(assignment.first_key);
     const int key_end = warp_uniform(assignment.task.item.key_end);
     const int thread_rows = assignment.is_thin() ? 1 : 2;
     const int first_row = 8 * thread_rows * (thread() / kWarpSize);
@@ -66,13 +66,25 @@ class WideConsumer {
   __device__ __forceinline__ Weights lead(Softmax& softmax, Fragment<kChannels>& o, int key,
                                           bool is_last_step) {
     Fragment<kKeys> s;
-    issue_qk<kDType>(s, shared_.q[0], shared_.k[k_state_.stage]);
+    const auto& q = shared_.q[0];
+    const auto& k = shared_.k[k_state_.stage];
+    if constexpr (Traits::kIsLatent) {
+      issue_qk<kDType>(s, q, k);
+    } else {
+      // Plain heads seldom have K's last panel.
+      constexpr int kPanel = Traits::kQkDim - Traits::kVDim;
+      issue_qk<kDType>(s, q.template slice<Traits::kVDim>(0), k.template slice<Traits::kVDim>(0));
+      if (run_.arguments.cache.qk_dim > Traits::kVDim) {
+        constexpr int kLast = Traits::kVDim / kPanel;
+        issue_qk<kDType, true>(s, q.template slice<kPanel>(kLast), k.template slice<kPanel>(kLast));
+      }
+    }
     wgmma_wait<0>(s);
     if constexpr (!Traits::kIsLatent) shared_.k_pipeline.release(k_state_);
     if (is_last_step) shared_.q_pipelines[0].release(q_state_);
     Weights p{};
-    softmax.find_max(s, key);
-    softmax.template exponentiate<kDType>(s, p, o);
+    softmax.to_logits(s, key);
+    softmax.template weigh_speculatively<kDType>(s, p, o);
 
     Handover<Traits>& handover = shared_.handover[0];
     shared_.handover_pipeline.wait_until_empty(handover_state_);

@@ -120,7 +120,7 @@ __device__ __forceinline__ void run_task(const Run& run, const Task& task) {
                                             for (int index = 0; index < kWarpRows; ++index)
                                               states[index].row_sum = row_sums.items[index];
                                           });
-    const Place place = place_of(run.schedule, task.item, first_key + lane);
+    const Place place = place_of(run, task.item, first_key + lane);
     float weights[kWarpRows] = {};
     for (int first = 0; first < cache.qk_dim; first += kChunkChannels) {
       stage<kDType>(staged, cache.k, place, task.slice.kv_head, first, cache.qk_dim);
