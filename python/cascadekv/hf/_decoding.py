@@ -96,6 +96,8 @@ class _Batch(_Columns):
         self._width = width
         self._steps = options.most_new_tokens(width)
         self._leaving_tokens = set(options.leaving_tokens())
+        self._graphs: GraphsOfOneCall | None = None
+        self._was_reordered = False
         self._rows: list[Row] = []
         #: Where those rows are in `generate`'s batch.
         self._places: list[int] = []
@@ -120,23 +122,31 @@ class _Batch(_Columns):
             self._rows = [fork for row in self._rows for fork in self._runner.store.fork(row, copies)]
             self._places = list(range(len(self._rows)))
             self._use_graphs()
-        elif self._leaving_tokens:
-            self._drop_ended_rows(input_ids[:, -1].tolist())
+        tokens = input_ids[:, -1].tolist() if self._leaving_tokens and not is_prompt else []
+        if not (self._graphs and self._graphs.rows_ahead):  # Otherwise they leave a step later.
+            self._drop_ended_rows(tokens)
         positions = None if position_ids is None else position_ids[..., -1].cpu()
         output = self._decode(input_ids[:, -1:])
-        self._check_positions(positions)  # While the device works.
+        # The rest runs while the device works.
+        self._check_positions(positions)
+        self._drop_ended_rows(tokens)
+        if self._graphs and not self._was_reordered and columns + 1 < self._width + self._steps:
+            self._graphs.load_ahead(model, self._rows)
         self.columns = columns
         output[model.cache_argument] = self
         return output
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if self._graphs:
+            self._graphs.take_back()
+        self._was_reordered = True
         self._rows = [self._runner.fork(self._rows[parent]) for parent in beam_idx.tolist()]
 
     def free(self) -> None:
         """Dropped sequences would free their pages too, but only `free` lets the pool shrink."""
-        graphs, self._runner.graphs = self._runner.graphs, None
-        if graphs is not None:
-            graphs.drop()
+        if self._graphs:
+            self._graphs.drop()
+        self._graphs = self._runner.graphs = None
         # Forks hold the pages meanwhile, so that the pool shrinks once, and all the way.
         store, forks = self._runner.store, list(map(self._runner.fork, self._rows))
         while self._rows:
@@ -151,7 +161,7 @@ class _Batch(_Columns):
             pages = min(self._steps, _TOKENS_AHEAD) // PAGE_SIZE + 3  # Two partly filled, and one to spare.
             # A quarter of the free memory leaves room for activations. A document would go on holding it.
             spare = 0 if runner.outlives_call else _capture.free_bytes(self.model.device) // 4
-            runner.graphs = GraphsOfOneCall(
+            self._graphs = runner.graphs = GraphsOfOneCall(
                 recorder,
                 runner.store,
                 len(self._rows),
@@ -161,7 +171,7 @@ class _Batch(_Columns):
 
     def _drop_ended_rows(self, tokens: list[int]) -> None:
         kept = [
-            index for index, place in enumerate(self._places) if tokens[place] not in self._leaving_tokens
+            i for i, place in enumerate(self._places) if tokens and tokens[place] not in self._leaving_tokens
         ]
         if kept:  # `generate` may run a step before it learns that all have ended.
             self._rows, self._places = [self._rows[i] for i in kept], [self._places[i] for i in kept]

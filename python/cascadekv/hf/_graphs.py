@@ -77,12 +77,19 @@ class Graphs:
 
     def decode(self, model: Model, rows: list[Row], input_ids: torch.Tensor, state: BatchState) -> Any:
         """As `Runner.decode`. The output holds only the logits, which last until the next step."""
+        size = self._load(model, rows, state)
+        with after_page_copies(model.device):
+            size.input_ids[: len(rows)] = input_ids
+            output = self._run(model, size)
+        return type(output)(logits=output.logits[: len(rows)])
+
+    def _load(self, model: Model, rows: list[Row], state: BatchState) -> "_Size":
+        """Reserves a token in each row, and readies a size for the step that stores them."""
         tables, slots = handed_over(self._store.extend(rows, np.ones(len(rows), np.int32)))
         with after_page_copies(model.device):
             size = self._size_with_room(tables, state)
-            size.load(tables, slots, input_ids, tables[0].lengths - 1 + [row.shift for row in rows])
-            output = self._run(model, size)
-        return type(output)(logits=output.logits[: len(rows)])
+            size.load(tables, slots, tables[0].lengths - 1 + [row.shift for row in rows])
+        return size
 
     def _run(self, model: Model, size: "_Size") -> Any:
         if size.replay is None and size.has_run:
@@ -129,6 +136,27 @@ class GraphsOfOneCall(Graphs):
         self._pages_ahead = pages_ahead
         self._spare_pages = spare_pages
         self._steps_by_size = Counter[int]()
+        self._batch_state: BatchState | None = None
+        self._ahead: _Size | None = None
+        #: Rows that already hold their next token, for which that size is loaded.
+        self.rows_ahead: list[Row] = []
+
+    def load_ahead(self, model: Model, rows: list[Row]) -> None:
+        """May ready the next step while the device works on this one. That step must have these rows."""
+        known = self._sizes.get(self._size_for(len(rows)))
+        # With room for one more step, nothing is trimmed that the reserved tokens still see.
+        if self._batch_state and known and known.replay and self._store.has_room(2 * len(rows)):
+            self._ahead, self.rows_ahead = super()._load(model, rows, self._batch_state), rows
+
+    def take_back(self) -> None:
+        """Undoes `load_ahead`."""
+        for row in self.rows_ahead:
+            self._store.truncate(row, self._store.length(row) - 1)
+        self._ahead, self.rows_ahead = None, []
+
+    def drop(self) -> None:
+        self.take_back()
+        super().drop()
 
     def can_decode(self, model: Model, rows: int) -> bool:
         self._steps_by_size[super()._size_for(rows)] += 1
@@ -136,7 +164,12 @@ class GraphsOfOneCall(Graphs):
             self.refresh(model)
         return super().can_decode(model, rows)
 
-    def decode(self, model: Model, rows: list[Row], input_ids: torch.Tensor, state: BatchState) -> Any:
+    def _load(self, model: Model, rows: list[Row], state: BatchState) -> "_Size":
+        self._batch_state = state
+        if (size := self._ahead) is not None:
+            assert rows is self.rows_ahead
+            self._ahead, self.rows_ahead = None, []
+            return size
         # Each move of the pool costs a capture, and the graphs would keep the old pool beside the new.
         store = self._store
         if not self._sizes or not store.has_room(len(rows)):
@@ -147,7 +180,7 @@ class GraphsOfOneCall(Graphs):
             store.trim(pages)
             with contextlib.suppress(MemoryError):
                 store.reserve(pages)
-        return super().decode(model, rows, input_ids, state)
+        return super()._load(model, rows, state)
 
     def _run(self, model: Model, size: "_Size") -> Any:
         is_unchecked = size.replay is not None and not self._store.layout.states
@@ -180,27 +213,20 @@ class _Size:
         self.replay: Callable[[], Any] | None = None
         self._layout = store.layout
         self._state = state
-        self._input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=store.device)
+        self.input_ids = torch.zeros(capacity.rows, 1, dtype=torch.long, device=store.device)
         #: The positions, and then each group's slots.
         self._indices = torch.zeros(1 + len(pool), capacity.rows, dtype=torch.long, device=store.device)
         self._pass = PagedPass(pool, tables, self._indices[1:], capacity=capacity)
 
-    def load(
-        self,
-        tables: list[PageTable],
-        slots: NDArray[np.int64],
-        input_ids: torch.Tensor,
-        positions: NDArray[Any],
-    ) -> None:
+    def load(self, tables: list[PageTable], slots: NDArray[np.int64], positions: NDArray[Any]) -> None:
         self._pass.update(tables)
         host = np.zeros(self._indices.shape, np.int64)
         host[1:] = -1  # A spare row stores nothing.
         host[:, : len(positions)] = positions, *slots
-        self._indices.copy_(upload(host, self._input_ids.device))
-        self._input_ids[: len(positions)] = input_ids
+        self._indices.copy_(upload(host, self.input_ids.device))
 
     def run(self, model: Model) -> Any:
         positions = self._indices[0, :, None]
-        output = self._layout.forward(model, self._pass.attend, self._input_ids, positions, self._state)
+        output = self._layout.forward(model, self._pass.attend, self.input_ids, positions, self._state)
         self.has_run = True
         return output

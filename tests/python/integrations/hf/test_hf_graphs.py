@@ -90,6 +90,19 @@ def test_rows_that_have_ended_leave_the_batch(device):
     assert sizes[-1] < 7
 
 
+def test_a_step_is_loaded_during_the_one_before(device, graphs, monkeypatch):
+    model, inputs, waiting = models.shared("llama", device), left_padded(forest(), device), []
+    decode = _graphs.Graphs.decode
+
+    def watched(self, *arguments):
+        waiting.append(len(self.rows_ahead))
+        return decode(self, *arguments)
+
+    monkeypatch.setattr(_graphs.Graphs, "decode", watched)
+    check_against_eager(model, inputs, max_new_tokens=9)
+    assert waiting[:4] == [0, 0, 7, 7]
+
+
 def test_seeded_samples_are_stocks_as_the_batch_shrinks(device, graphs):
     model, inputs = models.shared("llama", device), left_padded(forest(), device)
     options = {"do_sample": True, "num_return_sequences": 4, "max_new_tokens": 80, "eos_token_id": [5, 6, 7]}
