@@ -147,7 +147,9 @@ def encoded():
 def test_a_batch_equals_eager(device, graphs, family):
     model = model_of(family, device)
     check_against_eager(model, processed(model, ROWS), max_new_tokens=8)
-    assert graphs.replays == 7
+    # On a GPU, transformers 5.17 swaps the experts' kernel after one step, so the next is eager too.
+    may_swap = device != "cpu" and hasattr(model, "_optimize_model_for_decode")
+    assert graphs.replays == 7 - (may_swap and "grouped_mm" in model.get_experts_implementation().values())
     check_against_eager(model, processed(model, ROWS[:2]), max_new_tokens=3, num_beams=2)
 
 

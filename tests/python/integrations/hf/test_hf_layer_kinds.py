@@ -53,7 +53,7 @@ def prefilled(monkeypatch):
 @pytest.mark.parametrize("family", models.UNUSUAL)
 @pytest.mark.filterwarnings("error::cascadekv.PerformanceWarning")
 def test_a_forest_equals_eager_and_is_prefilled_once(device, graphs, prefilled, family):
-    model, rows = models.shared(family, device), forest()
+    model, rows = models.build(family, device), forest()  # A shared one may have given its warning.
     # In transformers 5.17, Gemma 3n uploads a constant in every pass, which no graph can capture.
     uploads = device == "cuda" and "epsilon_tensor.to(" in inspect.getsource(type(model.base_model))
     with pytest.warns(PerformanceWarning, match="cannot be captured") if uploads else nullcontext():
