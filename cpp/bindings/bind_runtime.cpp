@@ -126,12 +126,12 @@ void bind_runtime(nb::module_& module) {
       "connect",
       [](const Hook& framework_for, const Hook& lend, const Hook& stream_handle, const Hook& stream_for,
          const Hook& capturing_stream, const Hook& release_cached_memory, const Hook& dtype_name,
-         const Hook& state) {
+         const Hook& state, const Hook& array_type) {
         hooks() = {framework_for,         lend,       stream_handle, stream_for, capturing_stream,
-                   release_cached_memory, dtype_name, state};
+                   release_cached_memory, dtype_name, state,         array_type};
       },
       nb::kw_only(), "framework_for"_a, "lend"_a, "stream_handle"_a, "stream_for"_a, "capturing_stream"_a,
-      "release_cached_memory"_a, "dtype_name"_a, "state"_a);
+      "release_cached_memory"_a, "dtype_name"_a, "state"_a, "array_type"_a);
   bind_memory(module);
   bind_devices(module);
 }

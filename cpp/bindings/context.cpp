@@ -11,6 +11,12 @@
 namespace cascadekv::python {
 namespace {
 
+/// The fields of `_frameworks.adapter.Loan`.
+constexpr int kLoanCapsule = 0;
+constexpr int kLoanStream = 1;
+constexpr int kLoanDType = 2;
+constexpr int kLoanIsReadOnly = 3;
+
 Stream stream_from(const nb::object& handle) { return to_stream(nb::cast<std::uintptr_t>(handle)); }
 
 }  // namespace
@@ -88,28 +94,30 @@ Tensor Context::borrow(const char* name, Any array, const Producer& producer) {
   return view;
 }
 
+/// Not through DLPack, which cannot name a Vulkan device.
+Tensor Context::borrow_own_array(Any array) {
+  static const nb::handle memory = interned("_memory");
+  const Tensor view = nb::cast<const Array&>(loans_.emplace_back(array.attr(memory))).tensor();
+  if (view.device.kind == DeviceKind::cuda) follow(view.device, {});
+  return view;
+}
+
 Tensor Context::borrow_through_adapter(const char* name, Any array) {
-  const nb::object loan =
-      hooks().lend(call(), name, array, reinterpret_cast<std::uintptr_t>(stream().handle));
-  const nb::object memory = loan.attr("memory");
-  loans_.push_back(memory);
-  Tensor view;
-  if (nb::isinstance<Array>(memory)) {  // Not through DLPack, which cannot name a Vulkan device.
-    view = nb::cast<const Array&>(memory).tensor();
-  } else {
-    std::optional<Unwrapped> lent = unwrap(memory);
-    if (!lent) throw TypeError(message(name) + ".__dlpack__ did not return a DLPack 1.x capsule");
-    if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
-      throw TypeError(message(name) + " was copied by its own __dlpack__, expected an array to use in place");
-    }
-    if (const nb::object true_dtype = loan.attr("dtype"); !true_dtype.is_none()) {
-      lent->tensor.dtype = to_dlpack(dtype(name, true_dtype, kCacheTypes));
-    }
-    view = view_of(name, lent->tensor);
-    view.read_only =
-        nb::cast<bool>(loan.attr("is_read_only")) || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  if (nb::isinstance(array, hooks().array_type)) return borrow_own_array(array);
+  const nb::tuple loan(hooks().lend(call(), name, array, reinterpret_cast<std::uintptr_t>(stream().handle)));
+  const nb::object producers = loan[kLoanStream];
+  std::optional<Unwrapped> lent = unwrap(loans_.emplace_back(loan[kLoanCapsule]));
+  if (!lent) throw TypeError(message(name) + ".__dlpack__ did not return a DLPack 1.x capsule");
+  if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
+    throw TypeError(message(name) + " was copied by its own __dlpack__, expected an array to use in place");
   }
-  if (const nb::object producers = loan.attr("stream"); producers.is_none()) {
+  if (const nb::object true_dtype = loan[kLoanDType]; !true_dtype.is_none()) {
+    lent->tensor.dtype = to_dlpack(dtype(name, true_dtype, kCacheTypes));
+  }
+  Tensor view = view_of(name, lent->tensor);
+  view.read_only =
+      nb::cast<bool>(loan[kLoanIsReadOnly]) || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  if (producers.is_none()) {
     unordered_device_ = view.device;
   } else if (view.device.kind == DeviceKind::cuda) {
     follow(view.device, stream_from(producers));

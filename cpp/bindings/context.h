@@ -95,6 +95,7 @@ class Context : public Scalars {
  private:
   [[noreturn]] void rethrow_named() const;
   Tensor borrow(const char* name, Any array, const Producer& producer);
+  Tensor borrow_own_array(Any array);
   Tensor borrow_through_adapter(const char* name, Any array);
   [[nodiscard]] Tensor view_of(const char* name, const DLTensor& tensor) const;
   void will_write(const Producer& producer, Any array);

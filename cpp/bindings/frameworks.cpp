@@ -1,5 +1,6 @@
 #include "frameworks.h"
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -11,8 +12,6 @@ namespace {
 /// A view of a tensor with no storage has its byte offset as its address. No offset is as large as this.
 constexpr std::uintptr_t kPastAnyOffset = std::uintptr_t{1} << 40U;
 
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
 }  // namespace
 
 Hooks& hooks() {
@@ -21,14 +20,17 @@ Hooks& hooks() {
 }
 
 Producer Producer::of(nb::handle array) {
-  static Producer& last = *new Producer;  // Guarded by the GIL.
-  if (array.type().is(last.type)) return last;
+  // The last with an exchange table, and the last without. The GIL guards them.
+  static auto& recent = *new std::array<Producer, 2>;
+  for (const Producer& known : recent) {
+    if (array.type().is(known.type)) return known;
+  }
   Producer found{nb::borrow(array.type()), hooks().framework_for(array.type())};
   if (found.framework.is_none()) return found;
   found.write_hook = found.framework.attr("write_hook")();
   if (nb::cast<bool>(found.framework.attr("exchanges_in_c")(found.type)))
     found.exchange = exchange_api(found.type);
-  if (found.exchange != nullptr) last = found;
+  recent.at(found.exchange != nullptr ? 0 : 1) = found;
   return found;
 }
 

@@ -18,9 +18,13 @@ struct Hooks {
   nb::callable release_cached_memory;
   nb::callable dtype_name;
   nb::callable state;
+  nb::callable array_type;
 };
 
 Hooks& hooks();
+
+/// For a name that is looked up in every call. It is never freed.
+inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 /// A type of array, and its adapter.
 struct Producer {

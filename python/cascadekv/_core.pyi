@@ -13,7 +13,7 @@ class DeviceError(RuntimeError):
 class PerformanceWarning(RuntimeWarning):
     """A call is right, but its arrays forced a much slower kernel."""
 
-def connect(*, framework_for: Callable[..., object], lend: Callable[..., object], stream_handle: Callable[..., object], stream_for: Callable[..., object], capturing_stream: Callable[..., object], release_cached_memory: Callable[..., object], dtype_name: Callable[..., object], state: Callable[..., object]) -> None: ...
+def connect(*, framework_for: Callable[..., object], lend: Callable[..., object], stream_handle: Callable[..., object], stream_for: Callable[..., object], capturing_stream: Callable[..., object], release_cached_memory: Callable[..., object], dtype_name: Callable[..., object], state: Callable[..., object], array_type: Callable[..., object]) -> None: ...
 
 class Memory:
     @property

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from .. import _core
 from ..typing import DeviceLike, State, StreamLike, Tensor, dtype_name
 from .adapter import Framework, Loan, OwnArrays
+from .array import Array
 from .cupy import CuPy
 from .jax import Jax
 from .numpy import NumPy
@@ -120,4 +121,5 @@ _core.connect(
     release_cached_memory=_release_cached_memory,
     dtype_name=dtype_name,
     state=State,
+    array_type=Array,
 )

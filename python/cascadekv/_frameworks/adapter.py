@@ -17,10 +17,9 @@ _DLPACK_CUDA = (2, 13)
 
 
 class Loan(NamedTuple):
-    """An array's memory, for the length of one call."""
+    """An array's memory, for the length of one call. The extension reads its fields by position."""
 
-    memory: object
-    """A DLPack capsule, or the memory of an `Array`."""
+    capsule: object
     stream: int | None
     """The stream that the array is ready on, and that its owner reuses memory in the order of. If there is
     none, the call waits for its own work."""
@@ -83,11 +82,10 @@ class Framework:
 
 
 class OwnArrays(Framework):
+    """The extension reads their memory without a loan."""
+
     def cuda_index(self, array: Tensor) -> int:
         return int(array.device[5:]) if array.device.startswith("cuda:") else -1
-
-    def lend(self, array: Tensor, stream: int) -> Loan:
-        return Loan(array._memory, 0)
 
     def to_numpy(self, array: Tensor) -> NDArray[Any]:
         return np.asarray(array)
