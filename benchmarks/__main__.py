@@ -17,7 +17,7 @@ import torch
 from .ceilings import measure_ceilings
 from .contest import TOLERANCES, describe_failure
 from .forests import random_forests
-from .parts import attention, forms, host, merge
+from .parts import attention, forms, host, merge, ragged
 from .report import markdown
 from .results import OURS, Results, Row
 from .settings import Settings
@@ -28,6 +28,7 @@ _MEASURES: dict[str, Callable[[str, Any, Settings], Row]] = {
     "shapes": attention.measure,
     "latent": attention.measure,
     "forms": forms.measure,
+    "ragged": ragged.measure,
     "merge": merge.measure,
     "host": host.measure,
     "policy": attention.measure,
@@ -106,6 +107,7 @@ def _choose(
         "shapes": load_workloads("shapes", args.workloads),
         "latent": load_workloads("latent", args.workloads),
         "forms": forms.FORMS,
+        "ragged": ragged.PROMPTS,
         "merge": load_merge_shapes(args.workloads),
         "host": load_workloads("host", args.workloads),
         "policy": load_workloads("policy", args.workloads),

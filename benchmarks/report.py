@@ -10,6 +10,7 @@ _TITLES = {
     "shapes": "Other shapes",
     "latent": "Latent attention",
     "forms": "Options",
+    "ragged": "Ragged prefill",
     "merge": "Merge",
     "host": "Host time",
     "policy": "Sharing policy",

@@ -6,7 +6,7 @@ from ..cell import Cell
 from ..contest import Contest, Entry
 from ..peers import flash_attention, flashinfer, sdpa
 from ..results import ALWAYS, ASSEMBLED, FLASH_ASSEMBLED, FLASH_FLAT, FLAT, OFF, OURS, TORCH, WRAPPER, Row
-from ..settings import Settings
+from ..settings import Settings, may_use_hopper
 from ..workloads import Workload
 
 
@@ -26,7 +26,7 @@ def measure(name: str, workload: Workload, settings: Settings) -> Row:
 
     if settings.uses_flashinfer(workload.dim) and flashinfer.accepts(workload):
         contest.enter(FLAT, partial(flashinfer.flat, cell), cell.error)
-        if workload.is_shared and not workload.is_latent:
+        if workload.is_shared and not workload.is_latent and may_use_hopper():  # It picks its own kernels.
             contest.enter(WRAPPER, partial(flashinfer.cascade_wrapper, cell), cell.error)
         if workload.is_shared:
             contest.enter(ASSEMBLED, partial(flashinfer.assembled_cascade, cell), cell.error)
@@ -34,7 +34,7 @@ def measure(name: str, workload: Workload, settings: Settings) -> Row:
         contest.enter(FLASH_FLAT, partial(flash_attention.flat, cell), cell.error)
         if workload.is_shared:
             contest.enter(FLASH_ASSEMBLED, partial(flash_attention.assembled_cascade, cell), cell.error)
-    if settings.peers and sdpa.accepts(workload, cell.device):
+    if settings.peers and sdpa.accepts(workload, cell.device) and may_use_hopper():
         contest.enter(TORCH, partial(sdpa.attention, cell), cell.error)
     return contest.finish()
 

@@ -5,7 +5,7 @@ Each runs without sharing, and as a cascade of one call for each level, with cas
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cascadekv
@@ -46,6 +46,14 @@ def assembled_cascade(cell: Cell) -> Entry:
         return state[0]
 
     return Entry(run)
+
+
+def ragged_prefill(layers: Sequence[Sequence[torch.Tensor]], lengths: Sequence[int]) -> Entry:
+    """Each layer is q, k and v."""
+    attend = _library("vllm_flash_attn.flash_attn_interface").flash_attn_varlen_func
+    starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=layers[0][0].device)
+    extents = (max(lengths), starts) * 2  # Of the queries, and of the keys.
+    return Entry(lambda layer: attend(*layers[layer], *extents, causal=True, fa_version=3))
 
 
 def _level(cell: Cell, table: Table, *, is_leaf: bool) -> _Level:

@@ -8,6 +8,7 @@ import torch
 
 from ..cell import Cell
 from ..contest import Entry, Run, fastest
+from ..settings import may_use_hopper
 from ..tables import Table
 from ..workloads import Workload
 
@@ -102,7 +103,7 @@ def _fastest_wrapper(cell: Cell, table: Table, *, is_leaf: bool, return_lse: boo
         return runner(kernel, wrapper)
 
     builders: dict[str, Callable[[str], Run]] = {"fa2": prefill}
-    if torch.cuda.get_device_capability()[0] == 9:
+    if torch.cuda.get_device_capability()[0] == 9 and may_use_hopper():
         builders["fa3"] = prefill
     if len(table.lengths) == cell.workload.rows:
         builders |= {"decode": decode, "decode-tc": decode}

@@ -18,7 +18,7 @@ from benchmarks.ceilings import _matrix_rate, measure_ceilings
 from benchmarks.cell import Cell
 from benchmarks.contest import Contest, Entry, fastest
 from benchmarks.forests import random_forests
-from benchmarks.parts import attention, forms
+from benchmarks.parts import attention, forms, ragged
 from benchmarks.peers import flash_attention, flashinfer
 from benchmarks.report import markdown
 from benchmarks.results import ASSEMBLED, FLASH_FLAT, FLAT, OURS, TORCH, WRAPPER, Ceilings, Results, Row
@@ -280,6 +280,21 @@ def test_each_form_is_checked_and_timed(name):
         name, forms.FORMS[name]._replace(workload=small), Settings("cpu", ("float32",), Ceilings(1e10, 1e11))
     )
     assert (row.failures, list(row.times_us), list(row.errors)) == ({}, [OURS], [OURS])
+
+
+def test_ragged_prompts_are_checked_and_timed_beside_flash_attention(monkeypatch):
+    def attend(q, k, v, most_rows, starts, longest, key_starts, *, causal, **_):
+        assert most_rows == longest == 40
+        table = cascadekv.Ragged(key_starts.diff())
+        return cascadekv.paged_attention(q, k, v, table, q_lens=starts.diff(), causal=causal)
+
+    monkeypatch.setattr(
+        flash_attention, "_library", lambda _: types.SimpleNamespace(flash_attn_varlen_func=attend)
+    )
+    monkeypatch.setattr(Settings, "uses_flash_attention", lambda _: True)
+    settings = Settings("cpu", ("float32",), Ceilings(1e10, 1e11))
+    row = ragged.measure("tiny", ragged.Prompts((40, 3, 17), 4, 2, 48, 32), settings)
+    assert (row.failures, len(row.times_us), len(row.errors)) == ({}, 2, 2)
 
 
 def test_the_best_peer_is_the_faster_of_both_libraries():
