@@ -94,13 +94,14 @@ BoundPlan make_plan(const HostBatch& batch, const PlanOptions& options, Any q_he
   return bound;
 }
 
-nb::object run_plan(const GivenRunOptions& given, BoundPlan& bound, Any q, Any k_pages, Any v_pages,
-                    Any stream) {
+/// It takes the options as one dict, because unpacking them would add a tenth to its time.
+nb::object run_plan(BoundPlan& bound, Any q, Any k_pages, Any v_pages, Any stream,
+                    const nb::typed<nb::dict, nb::str, nb::any>& run_options) {
   Context context("Plan.run", "q", q, nb::none(), stream);
   const Tensor k = context.input("k_pages", k_pages);
   const Tensor v = context.input("v_pages", v_pages);
   WorkspaceLender lender(bound.workspace.block(), context.allocator());
-  nb::object result = given.run(context, v, [&](const Output& output, RunOptions& options) {
+  nb::object result = run_attention(context, run_options, v, [&](const Output& output, RunOptions& options) {
     if (options.allocator != nullptr) options.allocator = &lender;
     return bound.plan.run(context.anchor(), k, v, output, options, context.stream());
   });
@@ -152,19 +153,20 @@ nb::typed<nb::dict, nb::str, nb::any> describe_plan(const BoundPlan& bound) {
   return fields;
 }
 
-nb::object call_paged_attention(const GivenRunOptions& given, Any q, Any k_pages, Any v_pages,
-                                const HostBatch& batch, const PlanOptions& planning, Any device, Any stream) {
+nb::object call_paged_attention(Any q, Any k_pages, Any v_pages, const HostBatch& batch,
+                                const PlanOptions& planning, Any device, Any stream,
+                                const nb::kwargs& run_options) {
   Context context("paged_attention", "q", q, device, stream);
   const Tensor k = context.input("k_pages", k_pages);
   const Tensor v = context.input("v_pages", v_pages);
-  return given.run(context, v, [&](const Output& output, const RunOptions& options) {
+  return run_attention(context, run_options, v, [&](const Output& output, const RunOptions& options) {
     return paged_attention(context.anchor(), k, v, batch.view(), output, planning, options,
                            context.placement());
   });
 }
 
-nb::object call_attention(const GivenRunOptions& given, Any q, Any keys, Any values, Any causal, Any window,
-                          Any num_splits, Any batch_invariant, Any device, Any stream) {
+nb::object call_attention(Any q, Any keys, Any values, Any causal, Any window, Any num_splits,
+                          Any batch_invariant, Any device, Any stream, const nb::kwargs& run_options) {
   Context context("attention", "q", q, device, stream);
   const Tensor k = context.input("k", keys);
   const Tensor v = context.input("v", values);
@@ -173,7 +175,7 @@ nb::object call_attention(const GivenRunOptions& given, Any q, Any keys, Any val
                              .share = Share::off,
                              .num_splits = context.optional_integer("num_splits", num_splits),
                              .batch_invariant = context.flag("batch_invariant", batch_invariant)};
-  return given.run(context, v, [&](const Output& output, const RunOptions& options) {
+  return run_attention(context, run_options, v, [&](const Output& output, const RunOptions& options) {
     return attention(context.anchor(), k, v, output, planning, options, context.placement());
   });
 }
@@ -193,22 +195,22 @@ void bind_attention(nb::module_& module) {
            required("share"), required("num_splits"), required("kv_dtype"), required("batch_invariant"),
            required("capacity"));
 
-  nb::class_<BoundPlan> plan(module, "Plan", nb::is_weak_referenceable());
-  plan.def("update", update_plan, "batch"_a, required("stream"))
+  nb::class_<BoundPlan>(module, "Plan", nb::is_weak_referenceable())
+      .def("run", run_plan, required("q"), required("k_pages"), required("v_pages"), required("stream"),
+           "run_options"_a)
+      .def("update", update_plan, "batch"_a, required("stream"))
       .def("queue_update", queue_update, required("block_table"), required("lengths"), required("q_lens"),
            required("stream"))
       .def("describe", describe_plan)
       .def("device", [](const BoundPlan& bound) { return bound.plan.device().name(); });
-  def_with_run_options(plan, "run", run_plan, required("q"), required("k_pages"), required("v_pages"),
-                       optional("stream"));
   module.def("plan", make_plan, "batch"_a, "options"_a, nb::kw_only(), required("q_heads"),
              required("kv_heads"), required("head_dim"), required("v_head_dim"), required("dtype"),
              required("device"), required("stream"), required("memory_owner"));
-  def_with_run_options(module, "paged_attention", call_paged_attention, required("q"), required("k_pages"),
-                       required("v_pages"), "batch"_a, "planning"_a, optional("device"), optional("stream"));
-  def_with_run_options(module, "attention", call_attention, required("q"), required("k"), required("v"),
-                       optional("causal"), optional("window"), optional("num_splits"),
-                       optional("batch_invariant"), optional("device"), optional("stream"));
+  module.def("paged_attention", call_paged_attention, required("q"), required("k_pages"), required("v_pages"),
+             "batch"_a, "planning"_a, optional("device"), optional("stream"), "run_options"_a);
+  module.def("attention", call_attention, required("q"), required("k"), required("v"), optional("causal"),
+             optional("window"), optional("num_splits"), optional("batch_invariant"), optional("device"),
+             optional("stream"), "run_options"_a);
 }
 
 }  // namespace cascadekv::python

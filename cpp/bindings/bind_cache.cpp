@@ -50,16 +50,17 @@ Step extend(KVCache& cache, const nb::typed<nb::list, Sequence>& sequences, cons
   return context.in_core([&] { return cache.extend(members, span_of(counts)); });
 }
 
-nb::object attend(const GivenRunOptions& given, Step& step, Any layer, Any q, Any keys, Any values,
-                  Any window, Any stream) {
+nb::object attend(Step& step, Any layer, Any q, Any keys, Any values, Any window, Any stream,
+                  const nb::kwargs& run_options) {
   Context context("Step.attend", "q", q, nb::none(), stream);
   const std::int64_t index = context.integer("layer", layer);
   const std::optional<std::int64_t> width = context.optional_integer("window", window);
   const Tensor k = context.input("k", keys);
   const std::optional<Tensor> v = context.optional_input("v", values);
-  return given.run(context, step.v_head_dim(), [&](const Output& output, const RunOptions& options) {
-    return step.attend(index, context.anchor(), k, v, output, width, options, context.stream());
-  });
+  return run_attention(
+      context, run_options, step.v_head_dim(), [&](const Output& output, const RunOptions& options) {
+        return step.attend(index, context.anchor(), k, v, output, width, options, context.stream());
+      });
 }
 
 AnyTuple hand_over(Step& step) {
@@ -113,10 +114,10 @@ void bind_sequence(nb::module_& module) {
 
 void bind_cache(nb::module_& module) {
   bind_sequence(module);
-  nb::class_<Step> step(module, "Step");
-  def_with_run_options(step, "attend", attend, required("layer"), required("q"), required("k"), required("v"),
-                       optional("window"), optional("stream"));
-  step.def("hand_over", hand_over);
+  nb::class_<Step>(module, "Step")
+      .def("attend", attend, required("layer"), required("q"), required("k"), required("v"),
+           optional("window"), optional("stream"), "run_options"_a)
+      .def("hand_over", hand_over);
   nb::class_<PageCounts>(module, "PageCounts")
       .def_ro("used", &PageCounts::used)
       .def_ro("saved", &PageCounts::saved)

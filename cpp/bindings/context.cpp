@@ -12,10 +12,12 @@ namespace cascadekv::python {
 namespace {
 
 /// The fields of `_frameworks.adapter.Loan`.
-constexpr int kLoanCapsule = 0;
-constexpr int kLoanStream = 1;
-constexpr int kLoanDType = 2;
-constexpr int kLoanIsReadOnly = 3;
+struct LoanFields {
+  nb::handle capsule = interned("capsule");
+  nb::handle stream = interned("stream");
+  nb::handle dtype = interned("dtype");
+  nb::handle is_read_only = interned("is_read_only");
+};
 
 Stream stream_from(const nb::object& handle) { return to_stream(nb::cast<std::uintptr_t>(handle)); }
 
@@ -85,10 +87,9 @@ void Context::follow(Device device, Stream producers) const {
 Tensor Context::borrow(const char* name, Any array, const Producer& producer) {
   const auto plain =
       producer.exchange == nullptr ? std::nullopt : borrow_plain_tensor(*producer.exchange, array);
-  if (!plain) return borrow_through_adapter(name, array);
-  const Tensor view = view_of(name, *plain);
+  const Tensor view = plain ? view_of(name, *plain) : borrow_through_adapter(name, array);
   const bool shares_stream = producer.exchange == producer_.exchange && view.device == anchor_.device;
-  if (view.device.kind == DeviceKind::cuda && !shares_stream) {
+  if (plain && view.device.kind == DeviceKind::cuda && !shares_stream) {
     follow(view.device, current_stream(*producer.exchange, view.device));
   }
   return view;
@@ -104,19 +105,21 @@ Tensor Context::borrow_own_array(Any array) {
 
 Tensor Context::borrow_through_adapter(const char* name, Any array) {
   if (nb::isinstance(array, hooks().array_type)) return borrow_own_array(array);
-  const nb::tuple loan(hooks().lend(call(), name, array, reinterpret_cast<std::uintptr_t>(stream().handle)));
-  const nb::object producers = loan[kLoanStream];
-  std::optional<Unwrapped> lent = unwrap(loans_.emplace_back(loan[kLoanCapsule]));
+  static const LoanFields fields;
+  const nb::object loan =
+      hooks().lend(call(), name, array, reinterpret_cast<std::uintptr_t>(stream().handle));
+  const nb::object producers = loan.attr(fields.stream);
+  std::optional<Unwrapped> lent = unwrap(loans_.emplace_back(loan.attr(fields.capsule)));
   if (!lent) throw TypeError(message(name) + ".__dlpack__ did not return a DLPack 1.x capsule");
   if ((lent->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0) {
     throw TypeError(message(name) + " was copied by its own __dlpack__, expected an array to use in place");
   }
-  if (const nb::object true_dtype = loan[kLoanDType]; !true_dtype.is_none()) {
+  if (const nb::object true_dtype = loan.attr(fields.dtype); !true_dtype.is_none()) {
     lent->tensor.dtype = to_dlpack(dtype(name, true_dtype, kCacheTypes));
   }
   Tensor view = view_of(name, lent->tensor);
   view.read_only =
-      nb::cast<bool>(loan[kLoanIsReadOnly]) || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+      nb::cast<bool>(loan.attr(fields.is_read_only)) || (lent->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
   if (producers.is_none()) {
     unordered_device_ = view.device;
   } else if (view.device.kind == DeviceKind::cuda) {
@@ -144,10 +147,13 @@ Tensor Context::view_of(const char* name, const DLTensor& tensor) const {
   }
   void* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   const std::span<const std::int64_t> shape(tensor.shape, tensor.ndim);
-  if (tensor.strides == nullptr) return Tensor::contiguous(data, *dtype, shape, *device);
   Tensor view{.data = data, .dtype = *dtype, .device = *device, .rank = tensor.ndim};
-  std::ranges::copy(shape, view.shape.begin());
-  std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
+  if (tensor.strides == nullptr) {
+    view = Tensor::contiguous(data, *dtype, shape, *device);
+  } else {
+    std::ranges::copy(shape, view.shape.begin());
+    std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
+  }
   return view;
 }
 

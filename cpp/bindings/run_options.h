@@ -1,9 +1,10 @@
 // The keyword arguments that every form of attention takes. One row of kRunKeywords binds one for them all.
 #pragma once
 
+#include <nanobind/stl/string_view.h>
+
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "context.h"
 
@@ -15,7 +16,7 @@ struct RunArguments {
 };
 
 struct RunKeyword {
-  const char* name;
+  std::string_view name;
   /// Called only for a value that is not None.
   void (*read)(Context& context, Any value, RunArguments& run);
 };
@@ -54,47 +55,31 @@ inline Results attention_results(Context& context, const Wanted& wanted, std::in
   return context.results(wanted, std::span(shape).first(q.rank), "out");
 }
 
-/// The run options as a call got them.
-struct GivenRunOptions {
-  std::array<Any, kRunKeywords.size()> values;
-  const nb::kwargs& unknown;
-
-  /// Reads them, runs `attend(output, options)` without the GIL, and returns what the caller asked for.
-  /// The output has the dim of `v`, which is that array or a number.
-  template <typename Attend>
-  nb::object run(Context& context, const auto& v, Attend attend) const {
-    for (const auto [name, value] : unknown) {
+inline RunArguments read_run_options(Context& context, const nb::dict& given) {
+  RunArguments run;
+  run.options.allocator = context.allocator();
+  for (const auto [name, value] : given) {
+    const auto* keyword =
+        std::ranges::find(kRunKeywords, nb::cast<std::string_view>(name), &RunKeyword::name);
+    if (keyword == kRunKeywords.end()) {
       throw TypeError(std::string(context.call()) + "() got an unexpected keyword argument " +
                       nb::repr(name).c_str());
     }
-    RunArguments run;
-    run.options.allocator = context.allocator();
-    for (size_t index = 0; index < values.size(); ++index) {
-      if (!values[index].is_none()) kRunKeywords[index].read(context, values[index], run);
-    }
-    const Results results = attention_results(context, run.wanted, dim_of(v, run.options.layout));
-    KernelChoice kernel;
-    context.launch([&] { kernel = attend(results.output, run.options); });
-    context.warn_of(kernel);
-    return context.returned(results);
+    if (!value.is_none()) keyword->read(context, value, run);
   }
-};
+  return run;
+}
 
-template <size_t>
-using AnyAt = Any;
-
-/// Binds `function` with its own parameters, as `names` declares them, and then one for each run keyword.
-template <typename Scope, typename... Own, typename... Names>
-void def_with_run_options(Scope&& scope, const char* name,
-                          nb::object (*function)(const GivenRunOptions&, Own...), Names... names) {
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    scope.def(
-        name,
-        [function](Own... own, AnyAt<kIndex>... values, const nb::kwargs& unknown) {
-          return function({{values...}, unknown}, own...);
-        },
-        names..., (nb::arg(kRunKeywords[kIndex].name) = nb::none())..., nb::arg("unknown"));
-  }(std::make_index_sequence<kRunKeywords.size()>());
+/// Runs `attend(output, options)` without the GIL, and returns what the caller asked for. The output has the
+/// dim of `v`, which is that array or a number.
+template <typename Attend>
+nb::object run_attention(Context& context, const nb::dict& run_options, const auto& v, Attend attend) {
+  RunArguments run = read_run_options(context, run_options);
+  const Results results = attention_results(context, run.wanted, dim_of(v, run.options.layout));
+  KernelChoice kernel;
+  context.launch([&] { kernel = attend(results.output, run.options); });
+  context.warn_of(kernel);
+  return context.returned(results);
 }
 
 }  // namespace cascadekv::python

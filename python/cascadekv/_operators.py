@@ -162,10 +162,12 @@ class _Operation:
         return results[0] if len(results) == 1 else State(*results)
 
 
-def _run_by_number(plan: int, **arguments: Any) -> Any:
+def _run_by_number(
+    plan: int, q: Any, k_pages: Any, v_pages: Any, stream: Any = None, **run_options: Any
+) -> Any:
     if (found := PLANS.get(plan)) is None:
         raise ValueError("Plan.run: the plan that this graph was traced with no longer exists")
-    return _operations.run_plan(found, **arguments)
+    return _operations.run_plan(found, q, k_pages, v_pages, stream, run_options)
 
 
 def _dense_output(q: Tensor, v: Tensor, layout: str = "NHD", **_: Any) -> tuple[Tensor, tuple[int, ...]]:

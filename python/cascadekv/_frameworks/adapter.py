@@ -1,7 +1,8 @@
 """What an adapter provides, and the adapters that need no framework."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,9 @@ _LEGACY_STREAM = 1  # DLPack's name for the stream that CUDA calls 0.
 _DLPACK_CUDA = (2, 13)
 
 
-class Loan(NamedTuple):
-    """An array's memory, for the length of one call. The extension reads its fields by position."""
+@dataclass(slots=True)
+class Loan:
+    """An array's memory, for the length of one call."""
 
     capsule: object
     stream: int | None

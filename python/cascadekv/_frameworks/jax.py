@@ -1,5 +1,6 @@
 """JAX's arrays, which are immutable, and whose streams are its own affair."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -12,7 +13,7 @@ from .adapter import Framework, Loan
 
 class Jax(Framework):
     def lend(self, array: Tensor, stream: int) -> Loan:
-        return super().lend(array, stream)._replace(is_read_only=True)
+        return dataclasses.replace(super().lend(array, stream), is_read_only=True)
 
     def adopt(self, result: Tensor) -> Tensor:
         return sys.modules["jax.numpy"].from_dlpack(result)

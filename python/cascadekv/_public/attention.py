@@ -55,7 +55,7 @@ class Plan:
             An array `[rows, q_heads, v_head_dim]` of the kind of `q`, or a `State`.
         """
         if not self._is_traced():
-            return _operations.run_plan(self._core, q, k_pages, v_pages, stream, **run_options)
+            return _operations.run_plan(self._core, q, k_pages, v_pages, stream, run_options)  # type: ignore[arg-type]
         return operators().run_plan(
             self._number,
             self._has_capacity,
