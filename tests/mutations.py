@@ -45,6 +45,15 @@ HOST_FAULTS = [
     ),
 ]
 
+QUEUED_UPDATE_FAULTS = [
+    Fault(
+        "a queued update takes a block table's rows to lie back to back",
+        "api/queued_update.cpp",
+        "request * table.row_stride",
+        "request * table.columns",
+    ),
+]
+
 CPU_FAULTS = [
     Fault(
         "the streaming CPU kernel does not rescale its row sum",
@@ -177,6 +186,7 @@ OTHER_CUDA_FAULTS = [
 #: For each gtest filter, the faults that its tests must notice.
 FAULTS = {
     "S*Attention*cpu*": HOST_FAULTS + CPU_FAULTS,
+    "Small/Plans*cpu*": QUEUED_UPDATE_FAULTS,
     "Small/Attention*vulkan_portable": VULKAN_FAULTS,
     "S*Attention*cuda_ampere*": TENSOR_CORE_FAULTS,
     "S*Attention*cuda_hopper*": HOPPER_FAULTS,

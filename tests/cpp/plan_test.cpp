@@ -65,6 +65,34 @@ TEST_P(Plans, UpdatesGrowAndShrinkWithoutWaiting) {
   }
 }
 
+TEST_P(Plans, QueuedUpdatesReadAPaddedBlockTableOnTheDevice) {
+  constexpr int64_t kColumns = 12;
+  constexpr double kJunk = 0x1p40;
+  const Problem problem = make_problem(64, {5, 70, 17}, 2);
+  const Table& table = problem.scenario.tables[0];
+  const int64_t requests = std::ssize(table.lengths);
+  Values pages(requests * kColumns, kJunk);
+  for (int64_t request = 0; request < requests; ++request) {
+    std::copy(table.indices.begin() + table.indptr[request],
+              table.indices.begin() + table.indptr[request + 1], pages.begin() + request * kColumns);
+  }
+  const Buffer padded = array_of(pages, {requests, kColumns}, DType::int64, device);
+  const Buffer lengths =
+      array_of({table.lengths.begin(), table.lengths.end()}, {requests}, DType::int32, device);
+  PlanOptions options = kOptions;
+  options.capacity = {.requests = requests, .rows = 2 * requests, .table_entries = requests * kColumns};
+  Plan plan(make_problem(16, {1}, 1).scenario.batch(), kHeads, device, options);
+  const auto queue = [&] {
+    plan.queue_update(padded.slice(1, 0, kColumns - 1), lengths, problem.scenario.q_lens);
+  };
+  if (device.kind == DeviceKind::vulkan) {
+    EXPECT_THROW(queue(), ValueError);
+    return;
+  }
+  queue();
+  EXPECT_TRUE(is_accurate(run(plan, problem.on(device)), problem));
+}
+
 TEST_P(Plans, TakeCallsFromSeveralThreads) {
   const Problem problem = make_problem(256, {5, 40, 17}, 3);
   const Problem placed = problem.on(device);
