@@ -53,6 +53,7 @@ struct CacheScales {
 /// Stores k and v [tokens, kv_heads, dim] at `slots` (int32 or int64 [tokens]): page * page_size + offset,
 /// or the token index in a dense cache. Slot -1 is skipped. Any other slot outside the cache is a ValueError:
 /// from this call if the slots are in host memory, or else from the device's first call after the kernel ran.
+/// No slot may repeat. In host memory, one that does is a ValueError too.
 /// k and v have the cache's dtype. A float8 cache also takes wider ones, which it scales, rounds and
 /// saturates. A latent cache has no v_pages and no v. v_pages may be k_pages shifted along its first axis, as
 /// long as no key lands on a value.

@@ -1,6 +1,7 @@
 #include "api/append.h"
 
-#include <unordered_set>
+#include <algorithm>
+#include <vector>
 
 #include "api/cache_view.h"
 #include "api/views.h"
@@ -36,21 +37,26 @@ CacheArgument check_append(Call& call, const Tensor& k_pages, const std::optiona
 
 void check_host_slots(const Call& call, IndexView slots, int64_t tokens, const CacheArgument& cache) {
   const CacheView& format = cache.format();
+  std::vector<int64_t> written;
+  written.reserve(tokens);
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t slot = slots[token];
-    if (slot == -1 || (slot >= 0 && format.page_size > 0 && slot / format.page_size < format.pages)) continue;
-    call.fail("slots[", token, "] is ", slot, ", expected -1 or one of the cache's ",
-              format.pages * format.page_size, " slots");
+    if (slot == -1) continue;
+    if (slot < 0 || format.page_size == 0 || slot / format.page_size >= format.pages) {
+      call.fail("slots[", token, "] is ", slot, ", expected -1 or one of the cache's ",
+                format.pages * format.page_size, " slots");
+    }
+    written.push_back(slot);
+  }
+  std::ranges::sort(written);
+  if (const auto repeated = std::ranges::adjacent_find(written); repeated != written.end()) {
+    call.fail("slots holds ", *repeated, " more than once, expected a slot of its own for each token, or -1");
   }
   if (cache.slot_shift() == 0) return;
-  std::unordered_set<int64_t> key_slots;
-  for (int64_t token = 0; token < tokens; ++token) {
-    if (slots[token] != -1) key_slots.insert(slots[token]);
-  }
-  for (int64_t token = 0; token < tokens; ++token) {
-    if (slots[token] == -1 || !key_slots.contains(slots[token] + cache.slot_shift())) continue;
-    call.fail("v_pages overlaps k_pages, and the value of slot ", slots[token],
-              " would land on the key of slot ", slots[token] + cache.slot_shift());
+  for (const int64_t slot : written) {
+    if (!std::ranges::binary_search(written, slot + cache.slot_shift())) continue;
+    call.fail("v_pages overlaps k_pages, and the value of slot ", slot, " would land on the key of slot ",
+              slot + cache.slot_shift());
   }
 }
 

@@ -27,6 +27,7 @@ def append_kv(
         slots: int32 or int64 `[tokens]`, on the cache's device: `page * page_size + offset`, or the token's
             index in a dense cache. -1 skips a token. Any other slot outside the cache raises `ValueError`:
             at once if the slots are host memory, or else from the device's first call after the kernel ran.
+            No slot may repeat. In host memory, one that does raises too.
         k_scale, v_scale: A number, or a float32 array `[kv_heads]`. The default is 1.
     """
     operations().append_kv(

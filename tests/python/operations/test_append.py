@@ -59,6 +59,18 @@ def test_a_slot_outside_the_cache_is_an_error(data, dtype, bad):
     append(-1, -1)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_repeated_slot_in_host_memory_is_refused(dtype):
+    caches, news = (tuple(torch.randn(*shape, 2, 64) for _ in "kv") for shape in ((2, 16), (4,)))
+    before = tuple(cache.clone() for cache in caches)
+    with pytest.raises(ValueError, match=r"^append_kv: slots holds 7 more than once"):
+        ck.append_kv(*caches, *news, torch.tensor([7, 3, 20, 7], dtype=dtype))
+    assert same_bits(caches, before)
+    padded = [-1, 3, 20, -1]
+    ck.append_kv(*caches, *news, torch.tensor(padded, dtype=dtype))
+    assert same_bits(caches, stored(before, news, padded))
+
+
 def test_no_tokens(data):
     caches = tuple(data.normal(2, 16, 2, 64) for _ in "kv")
     before = tuple(cache.clone() for cache in caches)
