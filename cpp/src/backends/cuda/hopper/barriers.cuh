@@ -101,10 +101,10 @@ struct Pipeline {
   MBarrier full[kStages];
   MBarrier empty[kStages];
 
-  __device__ void init(int producer_threads, int consumer_warps) {
+  __device__ void init(int producer_arrivals, int consumer_arrivals) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(producer_threads);
-      empty[stage].init(consumer_warps);
+      full[stage].init(producer_arrivals);
+      empty[stage].init(consumer_arrivals);
     }
   }
 

@@ -33,7 +33,7 @@ class Consumer {
       const bool is_packed = Traits::kPacksHeads && warp_uniform(assignment.packed_heads) != 0;
       const int head = is_packed ? min(warp(), assignment.packed_heads - 1) : 0;
       const Task task = assignment.task_of(head);
-      const int thread_rows = assignment.is_thin() || task.rows() <= kPackedRows / 2 ? 1 : 2;
+      const int thread_rows = assignment.is_thin() ? 1 : 2;
       const int first_row = assignment.first_row(index_) + 8 * thread_rows * (warp() - head);
       const bool has_rows = is_packed ? head == warp() : first_row < task.rows();
       Softmax softmax(run_, task, first_row, warp_uniform(has_rows ? thread_rows : 0));

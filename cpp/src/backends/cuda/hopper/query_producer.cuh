@@ -13,8 +13,9 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
   const int qk_dim = run.arguments.cache.qk_dim;
   uint32_t phases = 0;  // A bit for each consumer's pipeline.
   shared.for_each_assignment([&](const Assignment& assignment) {
-    const int rows = assignment.is_packed() ? assignment.packed_heads * kPackedRows : assignment.task.rows();
     const int spacing = assignment.is_thin() ? 2 : 1;  // A thin task fills every other 8 rows of the tile.
+    const int packed_rows = assignment.is_thin() ? kPackedRows / 2 : kPackedRows;  // Without those gaps.
+    const int rows = assignment.is_packed() ? assignment.packed_heads * packed_rows : assignment.task.rows();
     // All rows are looked up first, since a lookup would queue behind the copies. `sources` shifts,
     // since registers cannot be indexed.
     const void* sources[kTileRows / kWarpSize];
@@ -22,8 +23,8 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
     for (int first_row = (rows - 1) & -kWarpSize; first_row >= 0; first_row -= kWarpSize) {
 #pragma unroll
       for (int pass = std::size(sources) - 1; pass > 0; --pass) sources[pass] = sources[pass - 1];
-      const int head = assignment.is_packed() ? (first_row + lane) / kPackedRows : 0;
-      const Row row = row_of(run.schedule, assignment.task_of(head), first_row + lane - head * kPackedRows);
+      const int head = assignment.is_packed() ? (first_row + lane) * spacing / kPackedRows : 0;
+      const Row row = row_of(run.schedule, assignment.task_of(head), first_row + lane - head * packed_rows);
       sources[0] = q_source(run.arguments.q, row);
     }
     wait_for_earlier_kernels();
@@ -38,16 +39,9 @@ __device__ __forceinline__ void produce_queries(const Run& run, Shared& shared) 
         phases ^= 1 << consumer;
       }
       auto& tile = shared.q[Shared::kIsWide ? 0 : consumer];
-      if (!Shared::kIsWide && first_row + kWarpSize <= rows && spacing == 1) {
 #pragma unroll 1
-        for (int first = 0; first < kWarpSize; first += 16) {
-          tile.template gather<16>(row + first, sources[0], qk_dim, first);
-        }
-      } else {
-#pragma unroll 1
-        for (int first = 0; first < min(kWarpSize, rows - first_row); first += 8) {
-          tile.template gather<8>(row + spacing * first, sources[0], qk_dim, first);
-        }
+      for (int first = 0; first < min(kWarpSize, rows - first_row); first += 8) {
+        tile.template gather<8>(row + spacing * first, sources[0], qk_dim, first);
       }
       if (row + kWarpSize == kConsumerRows || first_row + kWarpSize >= rows) {
         pipeline.full[0].arrive_after_copies();

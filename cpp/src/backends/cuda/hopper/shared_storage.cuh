@@ -24,7 +24,9 @@ struct Assignment {
 
   [[nodiscard]] __device__ bool is_packed() const { return packed_heads != 0; }
   /// A thin task has 8 rows in each warp, where others have 16.
-  [[nodiscard]] __device__ bool is_thin() const { return !is_packed() && task.rows() <= kThinRows; }
+  [[nodiscard]] __device__ bool is_thin() const {
+    return task.rows() <= (is_packed() ? kPackedRows / 2 : kThinRows);
+  }
   [[nodiscard]] __device__ int first_row(int consumer) const {
     return consumers == kBoth ? consumer * kConsumerRows : 0;
   }
@@ -119,7 +121,7 @@ struct SharedStorage {
 
   __device__ void init_barriers() {
     if constexpr (Traits::kWidens) {
-      for (auto& pipeline : staging_pipelines) pipeline.init(kTmaThreads, kWarpgroupWarps);
+      for (auto& pipeline : staging_pipelines) pipeline.init(kTmaThreads, kWarpgroupThreads);
     }
     for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupWarps);
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);

@@ -17,8 +17,7 @@ __device__ __forceinline__ void widen_steps(SharedStorage<Traits>& shared, int w
       staging.wait_until_full(from);
       shared.pipeline_of(is_k).wait_until_empty(to);
       shared.widen(is_k, from.stage, to.stage, warp);
-      __syncwarp();
-      staging.empty[from.stage].arrive_as_warp();
+      staging.empty[from.stage].arrive();
       shared.publish_widened(is_k, to.stage);
     }
     from.advance();
