@@ -411,10 +411,29 @@ TEST(PlannerOrder, SpreadsBothKindsOfWorkAndLeavesShortItemsLast) {
                              .short_item_keys = 64};
   const Schedule schedule = make_plan(scenario.batch(), {.share = Share::always}, kHeads, machine).schedule;
   EXPECT_EQ(schedule.short_items.count, 56);
-  EXPECT_EQ(schedule.short_items.early, 28);
+  EXPECT_EQ(schedule.short_items.early, 42);
   const auto is_wide = [](const WorkItem& item) { return item.queries > 1; };
   EXPECT_TRUE(is_wide(schedule.items.front()));
   EXPECT_TRUE(std::ranges::any_of(std::span(schedule.items).subspan(100), is_wide));
+}
+
+TEST(PlannerOrder, ShortItemsStartEarlyOnlyWhereTheOthersHaveSlack) {
+  Random random("slack");
+  const Scenario scenario = shared_prefix(1024, Integers(256, 16), 1, 16, random);
+  const auto early_in = [&](int32_t waves) {
+    const int32_t long_tasks = 256 * kHeads.q_heads / 128;
+    const MachineModel machine{.tiles = {{16, 7, 400}, {128, 13, 3000}},
+                               .workers = long_tasks / waves,
+                               .key_step = 128,
+                               .bytes_per_ns = 2000,
+                               .short_item_rows = 16,
+                               .short_item_keys = 64};
+    const PlanOptions options{.share = Share::always, .num_splits = 1};
+    return make_plan(scenario.batch(), options, kHeads, machine).schedule.short_items.early;
+  };
+  EXPECT_EQ(early_in(1), 0);
+  EXPECT_EQ(early_in(2), 64);
+  EXPECT_EQ(early_in(4), 160);
 }
 
 TEST(PlannerOrder, CausalTilesFormOneBandUntilTheCheapestEvenOutTheEnd) {

@@ -116,7 +116,7 @@ struct ScheduleView {
 /// A schedule's last items, which are within the machine's limits for short ones. Each is a band of its own.
 struct ShortItems {
   int32_t count = 0;
-  int32_t early = 0;  ///< About this many, and at most half, should start between the other items.
+  int32_t early = 0;  ///< About this many should start between the other items.
 };
 
 /// How many of each thing a schedule has, or may have.

@@ -17,6 +17,8 @@ constexpr int32_t kFewestShortWaves = 2;
 constexpr int32_t kFewestBandItems = 4;
 /// Less memory-bound work than this share of all is not worth mixing in.
 constexpr double kNegligibleShare = 0.03;
+/// At most this share of the short items starts between the others.
+constexpr double kMostEarlyShare = 0.75;
 /// A task starts early enough to take this many times its predicted time.
 constexpr double kSlackMargin = 1.5;
 
@@ -104,9 +106,10 @@ class ItemOrder {
       }
     }
     for (const Piece* piece : short_pieces) add_item(*piece, schedule_.size().items, 1);
-    // Half hide their memory time behind the other items, and half fill the gaps at the end.
+    // Some hide their memory time behind the other items, and the rest fill the gaps at the end.
     const auto count = static_cast<int32_t>(short_pieces.size());
-    schedule_.short_items = {count, count > 0 && can_delay_items() ? count / 2 : 0};
+    const double early_share = count == 0 ? 0 : std::min(slack_share(), kMostEarlyShare);
+    schedule_.short_items = {count, static_cast<int32_t>(early_share * count)};
   }
 
  private:
@@ -148,14 +151,14 @@ class ItemOrder {
     std::ranges::stable_sort(entries, {}, &Entry::first);
   }
 
-  /// Whether the costliest item is compute-bound, and well short of a worker's share of those in order_.
-  [[nodiscard]] bool can_delay_items() const {
-    if (order_.empty()) return false;
+  /// The share of the time of the items in order_ during which the costliest can still start. It is 0 if that
+  /// one is memory-bound, since nothing hides behind it.
+  [[nodiscard]] double slack_share() const {
+    if (order_.empty() || order_.front().second->is_memory_bound) return 0;
     double work = 0;
     for (const auto& [key, piece] : order_) work += piece->cost;
-    const Piece& costliest = *order_.front().second;
-    return !costliest.is_memory_bound &&
-           kSlackMargin * costliest.cost * costs_.machine().workers < work * schedule_.slicing.count;
+    const double run_time = work * schedule_.slicing.count / costs_.machine().workers;
+    return std::max(0.0, 1 - kSlackMargin * order_.front().second->cost / run_time);
   }
 
   [[nodiscard]] std::vector<Band> ordered_bands(bool is_mixed) const {
