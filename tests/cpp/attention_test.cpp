@@ -105,7 +105,7 @@ struct HopperVariant {
   int32_t page_size = 16;
   std::optional<DType> kv_dtype{};
   std::optional<double> softcap{};
-  bool has_mask = false;
+  std::optional<DType> mask_dtype{};
   bool has_alibi = false;
   bool has_capacity = false;
 };
@@ -114,8 +114,10 @@ const std::array kHopperVariants{
     HopperVariant{.name = "tma+short"},
     HopperVariant{.name = "tma", .has_capacity = true},
     HopperVariant{.name = "tma+softcap", .softcap = 2},
-    HopperVariant{.name = "tma+mask", .has_mask = true},
-    HopperVariant{.name = "tma+all", .softcap = 2, .has_mask = true},
+    HopperVariant{.name = "tma+mask", .mask_dtype = DType::boolean},
+    HopperVariant{.name = "tma+bias", .mask_dtype = DType::float32},
+    HopperVariant{.name = "tma+all", .softcap = 2, .mask_dtype = DType::boolean},
+    HopperVariant{.name = "tma+all", .softcap = 2, .mask_dtype = DType::float32},
     HopperVariant{.name = "gather", .page_size = 5},
     HopperVariant{.name = "gather+all", .page_size = 5, .softcap = 2},
     HopperVariant{.name = "tma+all", .has_alibi = true},
@@ -124,6 +126,15 @@ const std::array kHopperVariants{
     HopperVariant{.name = "float8+all", .kv_dtype = DType::float8_e4m3fn, .softcap = 2},
 };
 
+Buffer random_mask(int64_t rows, int64_t columns, DType dtype, Random& random) {
+  if (dtype != DType::boolean) return random.normal({rows, columns}, dtype);
+  const Buffer mask = filled(1, {rows, columns}, dtype);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) set(mask, {row, column}, random.between(0, 1));
+  }
+  return mask;
+}
+
 /// The prefix is a wide task, and the suffixes are narrow ones.
 Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random& random) {
   Scenario scenario = shared_prefix(400, {3, 40, 150}, 6, variant.page_size, random);
@@ -131,7 +142,7 @@ Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random
   if (variant.has_capacity) scenario.options.capacity = Capacity{4, 32, 256};
   Problem problem = Problem::normal(scenario, heads, random);
   problem.options.softcap = variant.softcap;
-  if (variant.has_mask) problem.mask = random.normal({problem.q.shape[0], 200}, DType::float32);
+  if (variant.mask_dtype) problem.mask = random_mask(problem.q.shape[0], 200, *variant.mask_dtype, random);
   if (variant.has_alibi) problem.alibi_slopes = filled(0.02, {heads.q_heads}, DType::float32);
   return problem;
 }
@@ -145,7 +156,7 @@ std::pair<std::string, std::string> cuda_kernel_for(const HopperVariant& variant
     return {"general", text(name_of(kv_dtype), dim <= 128 ? "/128x128/all" : "/512x512/all")};
   }
   const std::string_view ampere =
-      variant.softcap || variant.has_mask || variant.has_alibi || variant.kv_dtype ? "all" : "plain";
+      variant.softcap || variant.mask_dtype || variant.has_alibi || variant.kv_dtype ? "all" : "plain";
   return {family,
           text(name_of(heads.dtype), '/', dim, 'x', dim, '/', family == "hopper" ? variant.name : ampere)};
 }
@@ -167,6 +178,20 @@ TEST_P(Attention, ReachesEveryCudaKernel) {
         EXPECT_EQ(std::pair(ran.kernel, ran.variant),
                   cuda_kernel_for(variant, problem.heads, GetParam().family));
       }
+    }
+  }
+}
+
+/// Hopper's softmax bets that this does not happen. Unnoticed, it would overflow a float16 weight.
+TEST_P(Attention, ALaterKeyMayFarOutweighTheFirstOnes) {
+  if (device.kind != DeviceKind::cuda) GTEST_SKIP() << "it makes no such bet";
+  for (const int64_t dim : {64, 128, 256, 512}) {
+    for (const HopperVariant& variant : kHopperVariants) {
+      SCOPED_TRACE(text("dim ", dim, ", ", variant.name));
+      Problem problem = problem_for(variant, {4, 1, dim, DType::float16}, random);
+      problem.options.scale = 8 / std::sqrt(dim);
+      EXPECT_TRUE(
+          matches(problem.on(device).run_paged(), problem.oracle(), Bound::per_vector(DType::float16, dim)));
     }
   }
 }

@@ -11,7 +11,7 @@ BUDGET = 64 * 1024
 EM_CUDA = 190
 #: The mangled arguments of hopper::KernelTraits. The last is its index in kVariants.
 HOPPER_KERNEL = re.compile(r"\.text\..*6hopper13attend_kernel.*Lm(\d+)E")
-VARIANTS_WITH_A_MASK = {3, 4, 6, 8}
+VARIANTS_WITH_A_BIAS = {4, 5, 7, 9}
 
 
 def cubin_sections(library):
@@ -28,14 +28,14 @@ def cubin_sections(library):
             yield library[name : library.index(0, name)].decode(), size
 
 
-def test_hopper_kernels_without_a_mask_fit_the_code_budget():
+def test_hopper_kernels_without_an_additive_mask_fit_the_code_budget():
     library = Path(_core.__file__).read_bytes()
     if b".nv_fatbin" not in library:
         pytest.skip("this build has no CUDA back end")
     sizes = {
         name: size
         for name, size in cubin_sections(library)
-        if (kernel := HOPPER_KERNEL.match(name)) and int(kernel[1]) not in VARIANTS_WITH_A_MASK
+        if (kernel := HOPPER_KERNEL.match(name)) and int(kernel[1]) not in VARIANTS_WITH_A_BIAS
     }
     assert sizes, "found no Hopper kernel; have they been renamed, or the cubins compressed?"
     assert {name: size for name, size in sizes.items() if size > BUDGET} == {}

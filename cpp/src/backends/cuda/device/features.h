@@ -12,9 +12,10 @@ enum class Features : std::uint8_t {
   scales = 1,  ///< A float8 cache's scales, and a softmax scale that is not foldable.
   softcap = 2,
   alibi = 4,
-  mask = 8,
-  carry = 16,  ///< Work items of more than one span of keys: see carry.cuh.
-  all = 31,
+  mask = 8,    ///< A boolean mask.
+  bias = 16,   ///< An additive one.
+  carry = 32,  ///< Work items of more than one span of keys: see carry.cuh.
+  all = 63,
 };
 
 constexpr Features operator|(Features first, Features second) {
@@ -33,9 +34,9 @@ constexpr bool is_foldable(float scale) { return scale >= 0x1p-100F && scale <= 
 inline Features features_of(const AttendArguments& arguments) {
   const auto when = [](bool is_needed, Features feature) { return is_needed ? feature : Features::none; };
   const bool is_float8 = arguments.cache.dtype == DType::float8_e4m3fn;
+  const Features mask = arguments.mask.dtype == DType::boolean ? Features::mask : Features::bias;
   return when(is_float8 || !is_foldable(arguments.scale), Features::scales) |
-         when(arguments.softcap != 0, Features::softcap) |
-         when(arguments.mask.data != nullptr, Features::mask) |
+         when(arguments.softcap != 0, Features::softcap) | when(arguments.mask.data != nullptr, mask) |
          when(arguments.alibi_slopes != nullptr, Features::alibi);
 }
 

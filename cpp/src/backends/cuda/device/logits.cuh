@@ -71,6 +71,7 @@ class MaskRow {
     return static_cast<int32_t>(max(row.query.request_end - arguments.mask_columns, int64_t{0}));
   }
 
+  [[nodiscard]] __device__ bool covers(int key) const { return key_begin_ <= key && key < key_end_; }
   [[nodiscard]] __device__ bool covers_some(int begin, int end) const {
     return key_begin_ < end && begin < key_end_;
   }
@@ -83,24 +84,26 @@ class MaskRow {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const std::byte*>(mask_.data) + offset));
   }
 
-  /// Branches on the mask's dtype once, and calls action(masked), where masked(logit, key) is the new logit.
+  /// The mask must be boolean.
+  [[nodiscard]] __device__ bool hides(int key) const {
+    return covers(key) && static_cast<const std::uint8_t*>(mask_.data)[key_zero_ + key] == 0;
+  }
+
+  /// The mask must be additive. Branches on its dtype once, and calls action(biased), where biased(logit,
+  /// key) is the new logit.
   template <typename Action>
-  __device__ __forceinline__ void visit(Action action) const {
-    const auto call = [&](const auto* mask, auto apply) {
+  __device__ __forceinline__ void visit_biases(Action action) const {
+    const auto call = [&](const auto* mask, auto to_float) {
       action([&, row = mask + key_zero_](float logit, int key) {
-        return key < key_begin_ || key >= key_end_ ? logit : apply(logit, row[key]);
+        return covers(key) ? add_bias(logit, to_float(row[key])) : logit;
       });
     };
-    if (mask_.dtype == DType::boolean) {
-      call(static_cast<const std::uint8_t*>(mask_.data),
-           [](float logit, std::uint8_t is_visible) { return is_visible != 0 ? logit : -kInfinity; });
-    } else if (mask_.dtype == DType::float32) {
-      call(static_cast<const float*>(mask_.data),
-           [](float logit, float bias) { return add_bias(logit, bias); });
+    if (mask_.dtype == DType::float32) {
+      call(static_cast<const float*>(mask_.data), [](float bias) { return bias; });
     } else {
-      call(static_cast<const std::uint16_t*>(mask_.data), [&](float logit, std::uint16_t bits) {
-        return add_bias(logit, mask_.dtype == DType::float16 ? __half2float(__ushort_as_half(bits))
-                                                             : __uint_as_float(bits << 16));
+      call(static_cast<const std::uint16_t*>(mask_.data), [&](std::uint16_t bits) {
+        return mask_.dtype == DType::float16 ? __half2float(__ushort_as_half(bits))
+                                             : __uint_as_float(bits << 16);
       });
     }
   }

@@ -28,11 +28,12 @@ struct DoNothing {
 
 /// kFeatures must include features_of(run.arguments). Unless it kKeepsRows in registers, it looks them up
 /// again for the epilogue, and for each step that hides or masks keys.
-template <Features kFeatures, bool kKeepsRows = !includes(kFeatures, Features::mask)>
+template <Features kFeatures, bool kKeepsRows = !includes(kFeatures, Features::bias)>
 class OnlineSoftmax {
   static constexpr bool kHasScales = includes(kFeatures, Features::scales);
   static constexpr bool kHasSoftcap = includes(kFeatures, Features::softcap);
   static constexpr bool kHasMask = includes(kFeatures, Features::mask);
+  static constexpr bool kHasBias = includes(kFeatures, Features::bias);
   static constexpr bool kHasAlibi = includes(kFeatures, Features::alibi);
   static constexpr bool kChangesEveryStep = kHasScales || kHasSoftcap || kHasAlibi;
 
@@ -56,7 +57,7 @@ class OnlineSoftmax {
       if constexpr (kKeepsRows) rows_[row] = own;
       plain_begin_ = max(plain_begin_, own.query.visible_begin);
       plain_end_ = min(plain_end_, own.query.visible_end);
-      if constexpr (kHasMask) {
+      if constexpr (kHasMask || kHasBias) {
         plain_end_ = min(plain_end_, MaskRow::begin_of(run.arguments, own));
         MaskRow(run.arguments, own).prefetch(task.item.key_begin, task.item.key_end);
       }
@@ -122,7 +123,13 @@ class OnlineSoftmax {
         heaviest = exponentiate<kDType>(s, next, row, begin, begin + kHalf, exponent, sums[row], heaviest);
       }
     };
-    if (can_bet_) weigh_half(0);
+    if (can_bet_) {
+      weigh_half(0);
+    } else if constexpr (kHasMask || kHasBias) {
+      // Left unset, these hold their registers through the whole step, and a mask's code needs them.
+      next = {};
+      sums[0][0] = sums[0][1] = sums[1][0] = sums[1][1] = 0;
+    }
     take_over();
     if (can_bet_) {
       weigh_half(kHalf);
@@ -201,6 +208,9 @@ class OnlineSoftmax {
   [[nodiscard]] __device__ Row row_at(int row) const { return kKeepsRows ? rows_[row] : look_up(row); }
 
   [[nodiscard]] __device__ float scale() const { return kHasScales ? scale_ : run_.arguments.scale; }
+  [[nodiscard]] __device__ bool is_mask_boolean() const {
+    return kHasMask && (!kHasBias || run_.arguments.mask.dtype == DType::boolean);
+  }
   /// Turns what to_logits leaves in a row of S into base-2 logits.
   [[nodiscard]] __device__ float to_log2(int row) const {
     return states_[row].has_logits ? kLog2E : scale() * kLog2E;
@@ -276,15 +286,15 @@ class OnlineSoftmax {
     return {1, kLog2TopWeight};
   }
 
-  /// Applies the scale, the soft cap, ALiBi and the mask. With only a scale it returns false: the row stays
-  /// q.k, and the scale is left to the exponent.
+  /// Applies the scale, the soft cap, ALiBi and an additive mask. With only a scale it returns false: the row
+  /// stays q.k, and the scale is left to the exponent.
   template <int kKeys>
   __device__ __forceinline__ bool apply_options(Fragment<kKeys>& s, int row, int first_key) const {
-    const bool is_masked = kHasMask && first_key + kKeys > plain_end_ &&
-                           MaskRow::begin_of(run_.arguments, row_at(row)) < first_key + kKeys;
+    const bool has_bias = kHasBias && !is_mask_boolean() && first_key + kKeys > plain_end_ &&
+                          MaskRow::begin_of(run_.arguments, row_at(row)) < first_key + kKeys;
     const bool has_alibi = kHasAlibi && run_.arguments.alibi_slopes != nullptr;
     bool needs_cap = kHasSoftcap && run_.arguments.softcap != 0;
-    if (!needs_cap && !is_masked && !has_alibi && (!kHasScales || is_foldable(scale_))) return false;
+    if (!needs_cap && !has_bias && !has_alibi && (!kHasScales || is_foldable(scale_))) return false;
 #pragma unroll
     for (int index = 0; index < s.kPerRow; ++index) s.at(row, index) *= scale();
     const SoftCap softcap(run_.arguments.softcap);
@@ -295,14 +305,12 @@ class OnlineSoftmax {
       }
       needs_cap = false;
     }
-    if (!needs_cap && !is_masked && !has_alibi) return true;
-    Row own = row_at(row);
-    // Or else what is derived from these would hold registers through all the steps that do not come here.
-    asm volatile("" : "+r"(own.query.row), "+r"(own.query.request_end), "+r"(own.head));
+    if (!needs_cap && !has_bias && !has_alibi) return true;
+    const Row own = unhoisted(row_at(row));
     const MaskRow mask(run_.arguments, own);
     // The loop stays rolled to save code. Registers cannot be indexed, so each pass takes the row's first
     // kBatch logits and rotates them to its back.
-    constexpr int kBatch = std::min(kHasMask ? 8 : 4, kKeys / 4);
+    constexpr int kBatch = std::min(kHasBias ? 8 : 4, kKeys / 4);
 #pragma unroll 1
     for (int key = first_key; key < first_key + kKeys; key += s.column(kBatch)) {
       float logits[kBatch];
@@ -319,11 +327,11 @@ class OnlineSoftmax {
           logits[index] = alibi.apply(logits[index], key + s.first_column() + s.column(index));
         }
       }
-      if (is_masked && mask.covers_some(key, key + s.column(kBatch))) {
-        mask.visit([&](auto masked) {
+      if (has_bias && mask.covers_some(key, key + s.column(kBatch))) {
+        mask.visit_biases([&](auto biased) {
 #pragma unroll
           for (int index = 0; index < kBatch; ++index) {
-            logits[index] = masked(logits[index], key + s.first_column() + s.column(index));
+            logits[index] = biased(logits[index], key + s.first_column() + s.column(index));
           }
         });
       }
@@ -339,10 +347,32 @@ class OnlineSoftmax {
   /// Causal attention, a sliding window and the item's own ends all come down to the row's visible interval.
   template <int kKeys>
   __device__ __forceinline__ void hide_invisible(Fragment<kKeys>& s, int row, int first_key) const {
-    const TileQuery query = row_at(row).query;
-    const int begin = query.visible_begin - first_key;
-    const int end = query.visible_end - first_key;
-    s.keep(row, s.indices_before(end) & ~s.indices_before(begin), -kInfinity);
+    const Row own = row_at(row);
+    const int begin = own.query.visible_begin - first_key;
+    const int end = own.query.visible_end - first_key;
+    const uint32_t masked = is_mask_boolean() ? masked_indices<kKeys>(own, first_key) : 0;
+    s.keep(row, s.indices_before(end) & ~s.indices_before(begin) & ~masked, -kInfinity);
+  }
+
+  /// A bit for each of the row's indices that a boolean mask hides. A batch's loads are in flight together.
+  template <int kKeys>
+  __device__ __forceinline__ uint32_t masked_indices(const Row& own, int first_key) const {
+    using Scores = Fragment<kKeys>;
+    constexpr int kBatch = std::min(8, Scores::kPerRow);
+    const MaskRow mask(run_.arguments, unhoisted(own));
+    uint32_t masked = 0;
+#pragma unroll 1
+    for (int first = 0, key = first_key; first < Scores::kPerRow;
+         first += kBatch, key += Scores::column(kBatch)) {
+      if (!mask.covers_some(key, key + Scores::column(kBatch))) continue;
+      uint32_t batch = 0;
+#pragma unroll
+      for (int index = 0; index < kBatch; ++index) {
+        batch |= mask.hides(key + Scores::first_column() + Scores::column(index)) << index;
+      }
+      masked |= batch << first;
+    }
+    return masked;
   }
 
   /// Skips NaN, which reaches the result through its weight instead.

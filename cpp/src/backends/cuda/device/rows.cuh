@@ -37,6 +37,12 @@ struct Row {
   [[nodiscard]] __device__ bool is_padding() const { return head == kPadding; }
 };
 
+/// What a rare step derives from the result holds no registers through the other steps.
+__device__ __forceinline__ Row unhoisted(Row row) {
+  asm volatile("" : "+r"(row.query.row), "+r"(row.query.request_end), "+r"(row.head));
+  return row;
+}
+
 __device__ __forceinline__ Row row_of(const ScheduleView& schedule, const Task& task, int index) {
   const WorkItem& item = task.item;
   if (index >= task.rows()) return {{.visible_end = INT32_MAX}, Row::kPadding};

@@ -86,11 +86,12 @@ struct Variant {
 
 /// A run takes the first that can load its cache and includes its features. Rare forms share the `all`
 /// variants, since each row here costs six kernels or more.
-inline constexpr std::array<Variant, 9> kVariants{{
+inline constexpr std::array<Variant, 10> kVariants{{
     {"tma+short", KvPath::tma, Features::none},  // Even unused, the carry costs 0.1 us a launch.
     {"tma", KvPath::tma, Features::carry, true},
     {"tma+softcap", KvPath::tma, Features::carry | Features::softcap},
     {"tma+mask", KvPath::tma, Features::carry | Features::mask},
+    {"tma+bias", KvPath::tma, Features::carry | Features::bias},
     {"tma+all", KvPath::tma, Features::all, true},
     {"gather", KvPath::gather, Features::carry},
     {"gather+all", KvPath::gather, Features::all, true},
@@ -129,9 +130,9 @@ struct KernelTraits {
   static constexpr int kConsumerRegisters = kHasHelper ? 208 : kShape.consumer_registers;
   static constexpr int kProducerRegisters = kHasHelper ? 40 : kShape.producer_registers;
   static constexpr int kHelperRegisters = kHasHelper ? 56 : 0;
-  /// Whether consumers have the registers to start on P while the last one is still in use.
-  static constexpr bool kSpeculates =
-      includes(Features::carry | Features::scales, kFeatures) && (kVDim < 256 || !kHasHelper);
+  /// Whether consumers start on P while the last one is still in use. That takes registers, and gains nothing
+  /// beside a soft cap or ALiBi.
+  static constexpr bool kSpeculates = !includes(kFeatures, Features::softcap) && (kVDim < 256 || !kHasHelper);
   static constexpr int kRegistersAtLaunch =
       (kProducerRegisters + kConsumers * kConsumerRegisters + kHelperRegisters) / kWarpgroups;
   static_assert(kRegistersAtLaunch % 8 == 0);

@@ -60,7 +60,11 @@ struct RowState {
     if (arguments.softcap != 0) logit = SoftCap(arguments.softcap).apply(logit);
     if (arguments.alibi_slopes != nullptr) logit = Alibi(arguments, row).apply(logit, key);
     const MaskRow mask(arguments, row);
-    if (mask.covers_some(key, key + 1)) mask.visit([&](auto masked) { logit = masked(logit, key); });
+    if (arguments.mask.dtype != DType::boolean) {
+      mask.visit_biases([&](auto biased) { logit = biased(logit, key); });
+    } else if (mask.hides(key)) {
+      logit = -kInfinity;
+    }
     if (key < row.query.visible_begin || key >= row.query.visible_end) logit = -kInfinity;
 
     const float previous = row_max;
