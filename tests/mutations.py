@@ -104,6 +104,12 @@ TENSOR_CORE_FAULTS = [
         "s.indices_before(end - 1)",
     ),
     Fault(
+        "a boolean mask hides the wrong keys of a step",
+        "backends/cuda/device/online_softmax.cuh",
+        "masked |= batch << first;",
+        "masked |= batch;",
+    ),
+    Fault(
         "the Ampere kernel reads the tile that is still loading",
         "backends/cuda/ampere/attend.cuh",
         "tiles[free_ == kLoading ? 0 : free_ + 1]",
@@ -185,11 +191,11 @@ OTHER_CUDA_FAULTS = [
 
 #: For each gtest filter, the faults that its tests must notice.
 FAULTS = {
-    "S*Attention*cpu*": HOST_FAULTS + CPU_FAULTS,
+    "S*Attention*cpu*:*BothPasses/cpu*": HOST_FAULTS + CPU_FAULTS,
     "Small/Plans*cpu*": QUEUED_UPDATE_FAULTS,
     "Small/Attention*vulkan_portable": VULKAN_FAULTS,
-    "S*Attention*cuda_ampere*": TENSOR_CORE_FAULTS,
-    "S*Attention*cuda_hopper*": HOPPER_FAULTS,
+    "S*Attention*cuda_ampere*:*BothPasses/cuda_ampere*": TENSOR_CORE_FAULTS,
+    "S*Attention*cuda_hopper*:*BothPasses/cuda_hopper*": HOPPER_FAULTS,
     "S*Attention*cuda_general*": OTHER_CUDA_FAULTS,
 }
 
