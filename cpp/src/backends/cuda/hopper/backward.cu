@@ -123,7 +123,7 @@ struct GradientBlock {
         has_more = has_step();
         wgmma_wait<0>(grad_qk);
         if constexpr (kOwnsKeys) fence_registers(grad_v);
-        shared.pipeline.empty[read.stage].arrive_as_warp();
+        shared.pipeline.empty[read.stage].arrive();
       }
       tile.store(grad_qk, grad_v, is_first_span);
     }
@@ -138,7 +138,7 @@ __global__ __launch_bounds__(kThreads, 1) void gradient_kernel(const __grid_cons
   auto& shared = *reinterpret_cast<typename Block::SharedStorage*>(memory);
   if (threadIdx.x == 0) {
     // The first producer thread arrives twice: for the step that it writes, and for its copies.
-    shared.pipeline.init(kWarpgroupThreads + 1, kConsumers * kWarpgroupWarps);
+    shared.pipeline.init(kWarpgroupThreads + 1, kConsumers * kWarpgroupThreads);
     shared.pooled.init(kConsumers * kWarpgroupWarps);
   }
   __syncthreads();

@@ -36,7 +36,8 @@ class MBarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// One arrival for the whole warp, which must be done with what the barrier guards.
+  /// One arrival for the whole warp, which must be done with what the barrier guards. Lanes that have read it
+  /// with loads of their own arrive one by one instead, since racecheck sees no order between lanes.
   __device__ void arrive_as_warp() {
     asm volatile(
         "{\n"

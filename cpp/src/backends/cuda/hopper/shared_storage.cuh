@@ -126,7 +126,7 @@ struct SharedStorage {
     for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupWarps);
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
     v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
-    if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupWarps);
+    if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupThreads);
     for (MBarrier& barrier : assigned) barrier.init(1);
     wants_task.init(1);
     fence_async_proxy();

@@ -111,8 +111,8 @@ class WideConsumer {
       for (int index = 0; index < 4; ++index) p.pairs[pair + index] = pairs.items[index];
     }
     const typename Softmax::Progress progress = handover.progress[thread()];
-    __syncwarp();
-    shared_.handover_pipeline.release(handover_state_);
+    shared_.handover_pipeline.empty[0].arrive();
+    handover_state_.advance();
     softmax.follow(progress, o);
     return p;
   }
