@@ -139,7 +139,7 @@ __global__ __launch_bounds__(kThreads, 1) void gradient_kernel(const __grid_cons
   if (threadIdx.x == 0) {
     // The first producer thread arrives twice: for the step that it writes, and for its copies.
     shared.pipeline.init(kWarpgroupThreads + 1, kConsumers * kWarpgroupThreads);
-    shared.pooled.init(kConsumers * kWarpgroupWarps);
+    shared.pooled.init(kConsumers * kWarpgroupThreads);
   }
   __syncthreads();
   wait_for_earlier_kernels();

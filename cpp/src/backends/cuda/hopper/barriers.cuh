@@ -25,7 +25,7 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// A phase ends when the set number of arrivals, and all expected bytes, have come.
+/// A phase ends when the set number of threads, and all expected bytes, have arrived.
 class MBarrier {
  public:
   __device__ void init(int arrivals) {
@@ -36,15 +36,15 @@ class MBarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// One arrival for the whole warp, which must be done with what the barrier guards. Lanes that have read it
-  /// with loads of their own arrive one by one instead, since racecheck sees no order between lanes.
+  /// One lane arrives for the whole warp, which must be done with what the barrier guards.
   __device__ void arrive_as_warp() {
     asm volatile(
         "{\n"
         ".reg .pred elected;\n"
         "elect.sync _|elected, 0xffffffff;\n"
-        "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n"
-        "}" ::"r"(address())
+        "@elected mbarrier.arrive.shared::cta.b64 _, [%0], %1;\n"
+        "}" ::"r"(address()),
+        "n"(kWarpSize)
         : "memory");
   }
 
@@ -102,18 +102,25 @@ struct Pipeline {
   MBarrier full[kStages];
   MBarrier empty[kStages];
 
-  __device__ void init(int producer_arrivals, int consumer_arrivals) {
+  __device__ void init(int producer_threads, int consumer_threads) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(producer_arrivals);
-      empty[stage].init(consumer_arrivals);
+      full[stage].init(producer_threads);
+      empty[stage].init(consumer_threads);
     }
   }
 
   __device__ void wait_until_empty(PipelineState<kStages> at) const { empty[at.stage].wait(at.phase ^ 1); }
   __device__ void wait_until_full(PipelineState<kStages> at) const { full[at.stage].wait(at.phase); }
 
+  /// For a stage that only wgmma has read.
   __device__ void release(PipelineState<kStages>& at) {
     empty[at.stage].arrive_as_warp();
+    at.advance();
+  }
+
+  /// For one that lanes have loaded from. Each arrives itself, since racecheck sees no order between lanes.
+  __device__ void release_after_loads(PipelineState<kStages>& at) {
+    empty[at.stage].arrive();
     at.advance();
   }
 };

@@ -75,7 +75,8 @@ class Consumer {
         issue_pv<kPvDType>(o, p, v(), kKeys);  // O += P V, of the step before
         wgmma_wait<1>(s);
       }
-      release_k(key == last_key);
+      shared_.k_pipeline.release(k_state_);
+      if (key == last_key) shared_.q_pipelines[index_].release(q_state_);
       // All four warps must make each of these waits, at the same place in the code.
       const auto finish_pv = [&] {
         wgmma_wait<0>(o);
@@ -118,12 +119,13 @@ class Consumer {
       PackedFragment<kWarpKeys> p[1]{};
       wait_for_k(false);
       multiply_qk<kDType>(s, q().from_row(warp() * kPackedRows), k().from_row(warp() * kWarpKeys));
-      release_k(key + kWarpKeys >= key_end);
+      shared_.k_pipeline.release_after_loads(k_state_);
+      if (key + kWarpKeys >= key_end) shared_.q_pipelines[index_].release_after_loads(q_state_);
       softmax.to_logits(s[0], key);
       softmax.template weigh<kDType>(s[0], p[0], o[0]);
       wait_for_v(false);
       add_pv<kDType>(o, p, v().from_row(warp() * kWarpKeys), key_end - key);
-      shared_.v_pipeline.release(v_state_);
+      shared_.v_pipeline.release_after_loads(v_state_);
     }
   }
 
@@ -155,11 +157,6 @@ class Consumer {
   __device__ __forceinline__ void wait_for_v(bool is_gathered) const {
     shared_.v_pipeline.wait_until_full(v_state_);
     if (is_gathered) fence_async_proxy();
-  }
-
-  __device__ __forceinline__ void release_k(bool is_last_step) {
-    shared_.k_pipeline.release(k_state_);
-    if (is_last_step) shared_.q_pipelines[index_].release(q_state_);
   }
 
   const Run& run_;

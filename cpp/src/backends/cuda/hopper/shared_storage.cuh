@@ -123,12 +123,12 @@ struct SharedStorage {
     if constexpr (Traits::kWidens) {
       for (auto& pipeline : staging_pipelines) pipeline.init(kTmaThreads, kWarpgroupThreads);
     }
-    for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupWarps);
-    k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
-    v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupWarps);
+    for (Pipeline<1>& pipeline : q_pipelines) pipeline.init(kWarpSize, kWarpgroupThreads);
+    k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
+    v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
     if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupThreads);
     for (MBarrier& barrier : assigned) barrier.init(1);
-    wants_task.init(1);
+    wants_task.init(kWarpSize);
     fence_async_proxy();
   }
 

@@ -111,8 +111,7 @@ class WideConsumer {
       for (int index = 0; index < 4; ++index) p.pairs[pair + index] = pairs.items[index];
     }
     const typename Softmax::Progress progress = handover.progress[thread()];
-    shared_.handover_pipeline.empty[0].arrive();
-    handover_state_.advance();
+    shared_.handover_pipeline.release_after_loads(handover_state_);
     softmax.follow(progress, o);
     return p;
   }
