@@ -62,8 +62,9 @@ __device__ __forceinline__ void schedule_tasks(const Run& run, SharedStorage<Tra
     const bool takes_both = task.rows() > kConsumerRows;
     shared.assignments[at.stage] = {task, takes_both ? Assignment::kBoth : next_narrow, packed_heads,
                                     task.item.key_begin & (run.has_one_page_items ? -1 : -kSubtileKeys)};
-    shared.assigned[at.stage].arrive();
+    shared.assignment_pipeline.full[at.stage].arrive();
     at.advance();
+    shared.assignment_pipeline.wait_until_empty(at);
     if (!takes_both && !Traits::kIsWide) next_narrow ^= Assignment::kBoth;
 
     shared.wants_task.wait(parity);
@@ -74,7 +75,7 @@ __device__ __forceinline__ void schedule_tasks(const Run& run, SharedStorage<Tra
     number = gridDim.x + atomicAdd(&run.counters->tasks_drawn, 1);
   }
   shared.assignments[at.stage].consumers = Assignment::kNobody;
-  shared.assigned[at.stage].arrive();
+  shared.assignment_pipeline.full[at.stage].arrive();
 
   wait_for_earlier_kernels();  // Even with no task: under PDL, the next kernel waits only for this one.
   if (!uses_counter) return;

@@ -61,7 +61,7 @@ struct SharedStorage {
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kStages = Traits::kStages;
   /// The scheduler is one task ahead of the K producer, and that is at most kStages + kStagedSteps + 2 ahead
-  /// of the slowest warp, so an assignment is never overwritten unread.
+  /// of the slowest warp, so it never has to wait for room.
   static constexpr int kAssignments = kStages + Traits::kStagedSteps + 5;
   static constexpr int kTmaThreads = kWarpSize * (Traits::kIsLatent ? 2 : 1);
   static constexpr int kProducerThreads = Traits::kHasHelper ? kWarpgroupThreads : kTmaThreads;
@@ -81,7 +81,7 @@ struct SharedStorage {
   Pipeline<kStages> v_pipeline;
   std::array<Pipeline<std::max(1, Traits::kStagedSteps)>, Traits::kWidens ? 2 : 0> staging_pipelines;
   Pipeline<1> handover_pipeline;
-  MBarrier assigned[kAssignments];
+  Pipeline<kAssignments> assignment_pipeline;
   MBarrier wants_task;
   int touched;  ///< Never read.
 
@@ -127,7 +127,9 @@ struct SharedStorage {
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
     v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
     if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupThreads);
-    for (MBarrier& barrier : assigned) barrier.init(1);
+    constexpr int kOtherWarps =
+        Traits::kGathers ? 3 : 1;  // The scheduler, and the TMA warps if they are idle.
+    assignment_pipeline.init(1, Traits::kWarpgroups * kWarpgroupThreads - kOtherWarps * kWarpSize);
     wants_task.init(kWarpSize);
     fence_async_proxy();
   }
@@ -140,10 +142,11 @@ struct SharedStorage {
 
   /// Calls action(assignment) for each task of this block.
   template <typename Action>
-  __device__ __forceinline__ void for_each_assignment(Action action) const {
-    for (PipelineState<kAssignments> at;; at.advance()) {
-      assigned[at.stage].wait(at.phase);
+  __device__ __forceinline__ void for_each_assignment(Action action) {
+    for (PipelineState<kAssignments> at;;) {
+      assignment_pipeline.wait_until_full(at);
       const Assignment assignment = assignment_at(at.stage);
+      assignment_pipeline.release_after_loads(at);
       if (assignment.consumers == Assignment::kNobody) return;
       action(assignment);
     }

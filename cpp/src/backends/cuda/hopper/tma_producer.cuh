@@ -106,7 +106,7 @@ class TmaProducer {
   /// Runs before the PDL wait, while memory is idle. That is safe, since L2 is coherent with whatever the
   /// earlier kernel still writes.
   __device__ __forceinline__ void prefetch_first_step() const {
-    shared_.assigned[0].wait(0);
+    shared_.assignment_pipeline.wait_until_full({});
     const Assignment first = shared_.assignment_at(0);
     if (first.consumers == Assignment::kNobody) return;
     const Boxes boxes = boxes_of(first, first.first_key);
