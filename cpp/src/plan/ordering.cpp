@@ -94,6 +94,7 @@ class ItemOrder {
                           &piece);
     }
     std::ranges::sort(order_);
+    for (const auto& [key, piece] : order_) work_ += piece->cost;
     const double share = memory_bound_share();
     if (share < kNegligibleShare) gather_readers();
     const bool is_mixed = costs_.machine().interleaves && share >= kNegligibleShare && share < 1;
@@ -116,15 +117,19 @@ class ItemOrder {
   using Key = std::tuple<double, int32_t, int32_t>;  // -cost, and the page id and slot of the first key.
   using Entry = std::pair<Key, const Piece*>;
 
+  /// How long the items in order_ take, spread evenly over the workers.
+  [[nodiscard]] double run_time() const { return work_ * schedule_.slicing.count / costs_.machine().workers; }
+
+  /// When a task must start, so as not to end after the rest.
+  [[nodiscard]] double latest_start(double cost) const {
+    return std::max(0.0, run_time() - kSlackMargin * cost);
+  }
+
   /// The share of the work that is memory-bound.
   [[nodiscard]] double memory_bound_share() const {
-    double work = 0;
     double memory_bound = 0;
-    for (const auto& [key, piece] : order_) {
-      work += piece->cost;
-      memory_bound += piece->is_memory_bound ? piece->cost : 0;
-    }
-    return work == 0 ? 0 : memory_bound / work;
+    for (const auto& [key, piece] : order_) memory_bound += piece->is_memory_bound ? piece->cost : 0;
+    return work_ == 0 ? 0 : memory_bound / work_;
   }
 
   /// Causal tiles read the same keys at different costs, so an order by cost would scatter them. But items
@@ -155,10 +160,7 @@ class ItemOrder {
   /// one is memory-bound, since nothing hides behind it.
   [[nodiscard]] double slack_share() const {
     if (order_.empty() || order_.front().second->is_memory_bound) return 0;
-    double work = 0;
-    for (const auto& [key, piece] : order_) work += piece->cost;
-    const double run_time = work * schedule_.slicing.count / costs_.machine().workers;
-    return std::max(0.0, 1 - kSlackMargin * order_.front().second->cost / run_time);
+    return latest_start(order_.front().second->cost) / run_time();
   }
 
   [[nodiscard]] std::vector<Band> ordered_bands(bool is_mixed) const {
@@ -179,14 +181,11 @@ class ItemOrder {
   /// Spreads both kinds of work over the whole run, so that the time of the memory-bound kind hides behind
   /// that of the compute-bound kind.
   void interleave(std::vector<Band>& bands) const {
-    double work = 0;
-    for (const Band& band : bands) work += band.work();
-    const double run_time = work * schedule_.slicing.count / costs_.machine().workers;
     const auto spread = [&](std::span<Band> kind) {
       double before = 0;
       for (Band& band : kind) band.start = std::exchange(before, before + band.work());
       const double last = std::max(kind.back().start, 1.0);
-      for (Band& band : kind) band.start *= std::max(0.0, run_time - kSlackMargin * band.cost) / last;
+      for (Band& band : kind) band.start *= latest_start(band.cost) / last;
     };
     const auto memory_bound = std::ranges::stable_partition(bands, std::not_fn(&Band::is_memory_bound));
     if (memory_bound.empty() || memory_bound.size() == bands.size()) return;
@@ -207,6 +206,7 @@ class ItemOrder {
   const std::vector<Piece>& pieces_;
   const Costs& costs_;
   std::vector<Entry> order_;
+  double work_ = 0;  // The sum of the costs in order_.
 };
 
 }  // namespace
