@@ -118,12 +118,12 @@ struct GradientBlock {
         } else {
           issue_sums();
         }
-        const auto read = at;
+        auto read = at;
         at.advance();
         has_more = has_step();
         wgmma_wait<0>(grad_qk);
         if constexpr (kOwnsKeys) fence_registers(grad_v);
-        shared.pipeline.empty[read.stage].arrive();
+        shared.pipeline.release_after_loads(read);
       }
       tile.store(grad_qk, grad_v, is_first_span);
     }

@@ -127,8 +127,8 @@ struct SharedStorage {
     k_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
     v_pipeline.init(kProducerThreads, kConsumers * kWarpgroupThreads);
     if constexpr (kIsWide) handover_pipeline.init(kWarpgroupThreads, kWarpgroupThreads);
-    constexpr int kOtherWarps =
-        Traits::kGathers ? 3 : 1;  // The scheduler, and the TMA warps if they are idle.
+    // The scheduler takes no assignments, and nor do the TMA warps if they are idle.
+    constexpr int kOtherWarps = Traits::kGathers ? 3 : 1;
     assignment_pipeline.init(1, Traits::kWarpgroups * kWarpgroupThreads - kOtherWarps * kWarpSize);
     wants_task.init(kWarpSize);
     fence_async_proxy();

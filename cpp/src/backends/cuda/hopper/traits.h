@@ -131,7 +131,7 @@ struct KernelTraits {
   static constexpr int kProducerRegisters = kHasHelper ? 40 : kShape.producer_registers;
   static constexpr int kHelperRegisters = kHasHelper ? 56 : 0;
   /// Whether consumers start on P while the last one is still in use. That takes registers, and gains nothing
-  /// beside a soft cap or ALiBi.
+  /// beside a soft cap.
   static constexpr bool kSpeculates = !includes(kFeatures, Features::softcap) && (kVDim < 256 || !kHasHelper);
   static constexpr int kRegistersAtLaunch =
       (kProducerRegisters + kConsumers * kConsumerRegisters + kHelperRegisters) / kWarpgroups;

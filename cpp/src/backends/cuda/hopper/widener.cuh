@@ -14,10 +14,11 @@ __device__ __forceinline__ void widen_steps(SharedStorage<Traits>& shared, int w
 #pragma unroll
     for (const bool is_k : {true, false}) {
       auto& staging = shared.staging_pipelines[is_k ? 0 : 1];
-      staging.wait_until_full(from);
+      auto read = from;  // K and V's pipelines move in step.
+      staging.wait_until_full(read);
       shared.pipeline_of(is_k).wait_until_empty(to);
-      shared.widen(is_k, from.stage, to.stage, warp);
-      staging.empty[from.stage].arrive();
+      shared.widen(is_k, read.stage, to.stage, warp);
+      staging.release_after_loads(read);
       shared.publish_widened(is_k, to.stage);
     }
     from.advance();
