@@ -126,15 +126,6 @@ const std::array kHopperVariants{
     HopperVariant{.name = "float8+all", .kv_dtype = DType::float8_e4m3fn, .softcap = 2},
 };
 
-Buffer random_mask(int64_t rows, int64_t columns, DType dtype, Random& random) {
-  if (dtype != DType::boolean) return random.normal({rows, columns}, dtype);
-  const Buffer mask = filled(1, {rows, columns}, dtype);
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) set(mask, {row, column}, random.between(0, 1));
-  }
-  return mask;
-}
-
 /// The prefix is a wide task, and the suffixes are narrow ones.
 Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random& random) {
   Scenario scenario = shared_prefix(400, {3, 40, 150}, 6, variant.page_size, random);
@@ -142,7 +133,7 @@ Problem problem_for(const HopperVariant& variant, const HeadShape& heads, Random
   if (variant.has_capacity) scenario.options.capacity = Capacity{4, 32, 256};
   Problem problem = Problem::normal(scenario, heads, random);
   problem.options.softcap = variant.softcap;
-  if (variant.mask_dtype) problem.mask = random_mask(problem.q.shape[0], 200, *variant.mask_dtype, random);
+  if (variant.mask_dtype) problem.mask = random.mask({problem.q.shape[0], 200}, *variant.mask_dtype);
   if (variant.has_alibi) problem.alibi_slopes = filled(0.02, {heads.q_heads}, DType::float32);
   return problem;
 }

@@ -157,14 +157,7 @@ class RandomAttention : public DeviceTest {
     if (random.chance(0.6)) return;
     const int64_t columns = random.pick({1, 9, 150});
     const Shape shape = random.chance(0.5) ? Shape{rows, columns} : Shape{rows, heads, columns};
-    const DType dtype = random.pick({DType::boolean, DType::float32, problem.heads.dtype});
-    const bool is_bool = dtype == DType::boolean;
-    const Buffer mask = is_bool ? filled(1, shape, dtype) : random.normal(shape, dtype);
-    const Tensor flat = reshaped(mask, {mask.elements()});
-    for (int64_t index = 0; index < flat.elements(); ++index) {
-      if (random.chance(0.3)) set(flat, {index}, is_bool ? 0 : random.pick({-kInf, -2e38}));
-    }
-    problem.mask = mask;
+    problem.mask = random.mask(shape, random.pick({DType::boolean, DType::float32, problem.heads.dtype}));
   }
 
   Capacity capacity_for(const Problem& problem) {

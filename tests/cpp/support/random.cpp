@@ -7,6 +7,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "support/floats.h"
+
 namespace cascadekv::test {
 namespace {
 
@@ -68,6 +70,16 @@ Buffer Random::normal(const Shape& shape, DType dtype) {
                 count * size_of(dtype));
   }
   return array;
+}
+
+Buffer Random::mask(const Shape& shape, DType dtype) {
+  const bool is_bool = dtype == DType::boolean;
+  const Buffer entries = is_bool ? filled(1, shape, dtype) : normal(shape, dtype);
+  const Tensor flat = reshaped(entries, {entries.elements()});
+  for (int64_t index = 0; index < flat.elements(); ++index) {
+    if (chance(0.3)) set(flat, {index}, is_bool ? 0 : pick({-kInf, -2e38}));
+  }
+  return entries;
 }
 
 }  // namespace cascadekv::test

@@ -25,6 +25,8 @@ class Random {
 
   /// Unit-normal values on the host, at the speed of memcpy.
   Buffer normal(const Shape& shape, DType dtype);
+  /// A boolean or additive mask that hides 30% of the keys.
+  Buffer mask(const Shape& shape, DType dtype);
 
  private:
   std::uint64_t next();

@@ -8,6 +8,7 @@ import torch
 from cascadekv.vllm._plans import Batch, LayerKind, Planner
 from cascadekv.vllm._workspace import reserve_workspace
 from support.accuracy import expect_attention
+from support.streams import delay
 
 pytestmark = pytest.mark.default_kernels
 
@@ -126,7 +127,7 @@ def test_a_step_waits_for_the_table_that_the_gpu_is_still_writing(data):
     engine = Engine(data)
     batch = engine.batch([1] * 8)
     late = batch._replace(block_table=torch.zeros_like(batch.block_table))
-    torch.cuda._sleep(100_000_000)
+    delay(50)
     late.block_table.copy_(batch.block_table)
     step, (q, outs) = engine.planner.step(late), engine.buffers(8)
     engine.forward(step, q, outs)
