@@ -65,7 +65,21 @@ stream = ok(cu.cuGreenCtxStreamCreate(green, cu.CUstream_flags.CU_STREAM_NON_BLO
 ok(cu.cuCtxSetCurrent(context))
 print(every_call(), every_call(int(stream)), current() == int(context))
 ok(cu.cuCtxSetCurrent(0))
+print(every_call(int(stream)))
 ok(cu.cuStreamDestroy(stream)), ok(cu.cuGreenCtxDestroy(green))
 print(every_call())
 """
-    assert output_of(PRELUDE + script) == ["True"] * 4
+    assert output_of(PRELUDE + script) == ["True"] * 5
+
+
+def test_a_kernel_may_be_loaded_during_a_capture(device):
+    script = """
+import torch
+q, k, v = torch.randn(3, 300, 4, 64, dtype=torch.float16, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = ck.attention(q, k, v, causal=True, num_splits=2)
+graph.replay()
+expected = ck.reference.attention(*(x.cpu().numpy() for x in (q, k, v)), causal=True)
+print(np.allclose(out.cpu(), expected, atol=5e-3))
+"""
+    assert output_of(PRELUDE + script) == ["True"]

@@ -52,24 +52,16 @@ class Contexts {
     CUcontext context = nullptr;
   };
 
-  static void check_driver(CUresult result, const char* action) {
-    check(static_cast<cudaError_t>(result), action);
-  }
-
-  template <typename Function>
-  static Function* find(const char* name) {
-    return reinterpret_cast<Function*>(driver_function(name));
-  }
-
   std::vector<Primary> primaries_ = std::vector<Primary>(device_count());
-  decltype(&cuCtxGetCurrent) get_current_ = find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  decltype(&cuCtxGetDevice) get_device_ = find<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
-  decltype(&cuCtxPushCurrent) push_ = find<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
-  decltype(&cuCtxPopCurrent) pop_ = find<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+  decltype(&cuCtxGetCurrent) get_current_ = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxGetDevice) get_device_ = driver_function<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  decltype(&cuCtxPushCurrent) push_ = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  decltype(&cuCtxPopCurrent) pop_ = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
   decltype(&cuDevicePrimaryCtxRetain) retain_ =
-      find<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
-  decltype(&cuStreamGetGreenCtx) get_green_ = find<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
-  decltype(&cuEventDestroy) destroy_event_ = find<decltype(cuEventDestroy)>("cuEventDestroy");
+      driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  decltype(&cuStreamGetGreenCtx) get_green_ =
+      driver_function<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
+  decltype(&cuEventDestroy) destroy_event_ = driver_function<decltype(cuEventDestroy)>("cuEventDestroy");
 };
 
 }  // namespace

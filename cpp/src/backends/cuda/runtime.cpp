@@ -1,6 +1,6 @@
 #include "backends/cuda/runtime.h"
 
-#include <cuda.h>
+#include <algorithm>
 
 #include "cascadekv/errors.h"
 #include "contract/text.h"
@@ -49,42 +49,12 @@ Card Card::query(int index) {
       .bytes_per_ns = std::max(50.0, kSustainedBandwidth * transfers_per_ns * properties.memoryBusWidth / 8)};
 }
 
-void* driver_function(const char* name) {
+void* driver_address(const char* name) {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &function, kDriverApiVersion, cudaEnableDefault),
         "open the driver");
   if (function == nullptr) throw DeviceError(text("the CUDA driver lacks ", name));
   return function;
-}
-
-cudaKernel_t find_kernel(const void* symbol) {
-  cudaKernel_t kernel = nullptr;
-  check(cudaGetKernel(&kernel, symbol), "load a kernel");
-  return kernel;
-}
-
-void launch_kernel(cudaKernel_t kernel, const Geometry& geometry, const void** parameters,
-                   const Queue& queue) {
-  static const auto launch =
-      reinterpret_cast<decltype(&cuLaunchKernelEx)>(driver_function("cuLaunchKernelEx"));
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-  const auto& [grid, block, shared_bytes] = geometry;
-  const CUlaunchConfig config{grid.x,
-                              grid.y,
-                              grid.z,
-                              block.x,
-                              block.y,
-                              block.z,
-                              static_cast<unsigned>(shared_bytes),
-                              queue.stream,
-                              &overlap,
-                              queue.card.major >= 9 ? 1U : 0U};
-  // The driver and the runtime number their errors alike.
-  check(static_cast<cudaError_t>(
-            launch(&config, reinterpret_cast<CUfunction>(kernel), const_cast<void**>(parameters), nullptr)),
-        "launch a kernel");
 }
 
 }  // namespace cascadekv::cuda

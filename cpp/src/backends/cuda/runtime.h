@@ -11,6 +11,8 @@ namespace cascadekv::cuda {
 
 /// Throws DeviceMemoryError or DeviceError. `action` completes "CUDA failed to ...".
 void check(cudaError_t status, const char* action);
+/// For a CUresult. The driver and the runtime number their errors alike.
+inline void check_driver(int result, const char* action) { check(static_cast<cudaError_t>(result), action); }
 
 inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
@@ -33,17 +35,12 @@ struct Queue {
   cudaStream_t stream;
 };
 
-struct Geometry {
-  dim3 grid;
-  dim3 block;
-  size_t shared_bytes = 0;
-};
+void* driver_address(const char* name);
 
 /// A function of the driver, which is never linked.
-void* driver_function(const char* name);
-cudaKernel_t find_kernel(const void* symbol);
-/// Through the driver API, which takes the host less time, and with programmatic dependent launch.
-void launch_kernel(cudaKernel_t kernel, const Geometry& geometry, const void** parameters,
-                   const Queue& queue);
+template <typename Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(driver_address(name));
+}
 
 }  // namespace cascadekv::cuda

@@ -10,7 +10,7 @@ namespace {
 
 bool encode(CUtensorMap& map, const CacheView& cache, const PagesView& pages, int dim, int box_rows) {
   static const auto encode_tiled =
-      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::array<int64_t, 3> counts{cache.page_size, cache.kv_heads, cache.pages};
   const std::array<int64_t, 3> steps{pages.slot_stride, pages.head_stride, pages.page_stride};
   std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(dim * size_of(cache.dtype) / 2)};
